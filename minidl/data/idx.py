@@ -1,0 +1,71 @@
+"""IDX, the format of MNIST: the bytes 00 00 08, the number of axes, their lengths as big-endian uint32, the data."""
+
+import math
+import re
+import struct
+from pathlib import PurePath
+
+import numpy as np
+
+from minidl.data.files import DataError, File, check_size
+from minidl.data.splits import Found, Split, make_split
+
+_NAME = re.compile(r"(?P<set>.*?)(?P<split>train|t10k|test)[-_.](?P<kind>images|labels)[-_.]idx\d[-_.]ubyte")
+
+
+def accepts(file: File) -> bool:
+    return _NAME.fullmatch(file.name) is not None
+
+
+def home(file: File) -> PurePath:
+    """What the files of one set share: their folder and, where sets share a folder as EMNIST's do, a prefix."""
+    folder = file.path.parent
+    if _NAME.fullmatch(folder.name.lower()):  # Kaggle puts each file into a folder of the same name
+        folder = folder.parent
+    return folder / f"{_prefix(file)}*" if _prefix(file) else folder
+
+
+def read(files: list[File]) -> Found:
+    """Read the two or four files of one data set."""
+    by_role: dict[tuple[str, str], File] = {}
+    for file in files:  # sorted, so an unpacked file comes before its .gz
+        if match := _NAME.fullmatch(file.name):
+            by_role.setdefault(("train" if match["split"] == "train" else "t10k", match["kind"]), file)
+
+    def read_split(split: str) -> Split:
+        for kind, axes in (("images", 3), ("labels", 1)):
+            if (split, kind) not in by_role:
+                name = f"{_prefix(files[0])}{split}-{kind}-idx{axes}-ubyte"
+                raise FileNotFoundError(f"{files[0].path.parent} lacks {name}. Put it there, gzipped or not.")
+        images, labels = by_role[split, "images"], by_role[split, "labels"]
+        return make_split(_read_array(images, (3, 4)), _read_array(labels, (1,)), f"{images.path} and {labels.path}")
+
+    has_test = any(split == "t10k" for split, _ in by_role)
+    return Found(read_split("train"), read_split("t10k") if has_test else None)
+
+
+def _prefix(file: File) -> str:
+    return _NAME.sub(r"\g<set>", file.name)
+
+
+def _read_array(file: File, allowed_axes: tuple[int, ...]) -> np.ndarray:
+    content = file.read()
+    if len(content) < 4 or not content.startswith(b"\0\0\x08"):
+        raise DataError(
+            f"{file.path} is not an IDX file of bytes: it starts with {content[:4].hex(' ')}, not 00 00 08."
+        )
+    axes = content[3]
+    if axes not in allowed_axes:
+        raise DataError(f"{file.path} holds {axes} axes, not {allowed_axes[0]}. Were images and labels swapped?")
+    start = 4 + 4 * axes
+    if len(content) < start:
+        raise DataError(f"{file.path} is cut off inside its header. Download or copy it again.")
+    shape = struct.unpack_from(f">{axes}I", content, 4)
+    promised, present = math.prod(shape), len(content) - start
+    check_size(file.path, promised)
+    if present != promised or promised == 0:
+        raise DataError(
+            f"{file.path} is {'cut off' if present < promised else 'damaged'}: its header promises shape {shape}, "
+            f"or {promised:,} bytes, and {present:,} follow. Download or copy it again."
+        )
+    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)

@@ -1,0 +1,126 @@
+"""What `load` returns, and the checks that arrays pass on their way into it, whatever file they came from."""
+
+import math
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.data.files import DataError
+
+MAX_CLASSES = 100_000
+HELD_OUT_FRACTION = 0.1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split:
+    """`images`, uint8 of shape (N, C, H, W), and their `labels`, int64 of shape (N,). Both are NumPy arrays."""
+
+    images: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        return f"Split({len(self)} images of shape {self.images.shape[1:]})"
+
+
+@dataclass(frozen=True, eq=False)
+class ImageData:
+    """A `train` and a `test` split. Label `i` stands for `classes[i]`."""
+
+    train: Split
+    test: Split
+    classes: list[str]
+
+
+class Found(NamedTuple):
+    """What a reader found. Not every format has a test split or class names."""
+
+    train: Split
+    test: Split | None = None
+    classes: list[str] | None = None
+
+
+def make_split(images: np.ndarray, labels: np.ndarray, source: PurePath | str) -> Split:
+    """Check arrays that were read from `source`, and bring them to the layout and dtypes of a Split."""
+    images = _as_nchw(images, source)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1 or labels.dtype.kind not in "buif":
+        raise DataError(
+            f"{source}: labels must be one class number an image, not {labels.dtype} of shape {labels.shape}. "
+            "If they are one-hot, store labels.argmax(1)."
+        )
+    if len(images) != len(labels):
+        raise DataError(f"{source}: {len(images)} images but {len(labels)} labels. Do they belong together?")
+    valid = (labels >= 0) & (labels < MAX_CLASSES) & (labels == np.round(labels))
+    if not valid.all():
+        index = valid.argmin()
+        raise DataError(
+            f"{source}: image {index} has the label {labels[index]}. "
+            f"A label must be a whole number from 0 to {MAX_CLASSES - 1}."
+        )
+    return Split(np.require(_as_bytes(images, source), requirements=["C", "W"]), labels.astype(np.int64))
+
+
+def flat_image_shape(count: int) -> tuple[int, int, int] | None:
+    """The (C, H, W) of a square grey or RGB image of `count` values, if there is one."""
+    for channels in (1, 3):
+        side = math.isqrt(count // channels)
+        if side > 1 and channels * side * side == count:
+            return channels, side, side
+    return None
+
+
+def hold_out(split: Split, source: PurePath) -> tuple[Split, Split]:
+    """Set a tenth of each class aside. The same labels always give the same choice, so `eval` sees `train`'s split."""
+    if len(split) < 2:
+        raise DataError(f"{source} holds one image, which is too few to train on and to test with.")
+    # RandomState's stream is frozen, whereas Generator's may change with NumPy's version.
+    order = np.random.RandomState(0).permutation(len(split))
+    order = order[np.argsort(split.labels[order], kind="stable")]
+    held = np.zeros(len(split), dtype=bool)
+    for members in np.split(order, np.flatnonzero(np.diff(split.labels[order])) + 1):
+        if len(members) > 1:
+            held[members[: max(1, round(HELD_OUT_FRACTION * len(members)))]] = True
+    if not held.any():
+        raise DataError(f"{source} has no test split, and no class has a second image to hold out. Add images.")
+    return Split(split.images[~held], split.labels[~held]), Split(split.images[held], split.labels[held])
+
+
+def _as_nchw(images: np.ndarray, source: PurePath | str) -> np.ndarray:
+    if images.size == 0:
+        raise DataError(f"{source} holds no images.")
+    if images.ndim == 2 and (shape := flat_image_shape(images.shape[1])):
+        return images.reshape(-1, *shape)
+    if images.ndim == 3:
+        return images[:, None]
+    if images.ndim == 4:
+        first, last = images.shape[1], images.shape[3]
+        if first <= 4 and first <= last:
+            return images
+        if last <= 4:
+            return images.transpose(0, 3, 1, 2)
+    raise DataError(
+        f"{source}: an array of shape {images.shape} is not a set of images. Use (N, H, W), (N, H, W, C) or "
+        "(N, C, H, W) with up to 4 channels, or one square image a row."
+    )
+
+
+def _as_bytes(images: np.ndarray, source: PurePath | str) -> np.ndarray:
+    if images.dtype == np.uint8:
+        return images
+    if images.dtype.kind not in "buif":
+        raise DataError(f"{source}: pixels must be numbers, not {images.dtype}.")
+    low, high = images.min(), images.max()
+    if images.dtype.kind in "bf" and low >= 0 and high <= 1:
+        return np.rint(images * np.float32(255)).astype(np.uint8)
+    if low >= 0 and high <= 255 and np.array_equal(pixels := images.astype(np.uint8), images):
+        return pixels
+    raise DataError(
+        f"{source}: pixels must be whole numbers from 0 to 255 or fractions from 0 to 1, but these are "
+        f"{images.dtype} from {low} to {high}. Store them as they were before any normalization."
+    )
