@@ -1,13 +1,11 @@
 """Random flips, crops and cutouts for a whole batch at once, on the device that holds it."""
 
-from typing import Any
-
 import numpy as np
 
-from minidl.backend.device import array_module
+from minidl.backend.device import Array, array_module, is_array
 
 
-def augment(images: Any, rng: np.random.Generator, *, flip: bool = False, crop: int = 0, cutout: int = 0) -> Any:
+def augment(images: Array, rng: np.random.Generator, *, flip: bool = False, crop: int = 0, cutout: int = 0) -> Array:
     """Return a randomly changed batch. `images`, a NumPy or CuPy array (N, C, H, W) of any dtype, is left as it is.
 
     flip:   mirror each image left to right with probability 1/2.
@@ -16,7 +14,7 @@ def augment(images: Any, rng: np.random.Generator, *, flip: bool = False, crop: 
 
     Every image gets its own draws from `rng`. They are made on the host, so both devices give the same result.
     """
-    if not hasattr(images, "strides"):
+    if not is_array(images):
         raise TypeError(f"augment takes a NumPy or CuPy array, not {type(images).__name__}. For a Tensor, pass .array.")
     if images.ndim != 4:
         raise ValueError(f"augment takes a batch of shape (N, C, H, W), not {images.shape}.")
@@ -31,7 +29,7 @@ def augment(images: Any, rng: np.random.Generator, *, flip: bool = False, crop: 
     return images
 
 
-def _flip_and_crop(images: Any, rng: np.random.Generator, flip: bool, padding: int) -> Any:
+def _flip_and_crop(images: Array, rng: np.random.Generator, flip: bool, padding: int) -> Array:
     """Both only choose which pixel goes where, so one gather does them together."""
     xp = array_module(images)
     N, C, H, W = images.shape
@@ -46,11 +44,11 @@ def _flip_and_crop(images: Any, rng: np.random.Generator, flip: bool, padding: i
     return padded.take(row_starts + xp.asarray(columns)[:, None, None, :])
 
 
-def _cut_out(images: Any, rng: np.random.Generator, side: int) -> Any:
+def _cut_out(images: Array, rng: np.random.Generator, side: int) -> Array:
     xp = array_module(images)
     N, _, H, W = images.shape
 
-    def covered(length: int) -> Any:
+    def covered(length: int) -> Array:
         start = rng.integers(length, size=(N, 1)) - side // 2
         return xp.asarray((start <= np.arange(length)) & (np.arange(length) < start + side))
 

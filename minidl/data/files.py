@@ -152,8 +152,13 @@ def _tar_members(path: PurePath, content: bytes) -> _Members:
     """Read every member as it comes by: going back in a compressed stream would unpack it again from the start."""
     import tarfile
 
+    class CheckedHeader(tarfile.TarInfo):
+        def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:  # tarfile's hook for subclasses
+            check_size(path, self.offset + self.size, len(content))  # long names come as members that iteration hides
+            return super()._proc_member(archive)  # type: ignore[misc]
+
     try:
-        archive = tarfile.open(fileobj=io.BytesIO(content))  # noqa: SIM115 (it lies in memory)
+        archive = tarfile.open(fileobj=io.BytesIO(content), tarinfo=CheckedHeader)  # noqa: SIM115 (it lies in memory)
     except tarfile.ReadError:
         raise ValueError("it does not start as a zip or tar archive does") from None
     contents: dict[str, bytes] = {}

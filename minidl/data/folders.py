@@ -27,7 +27,7 @@ def accepts(file: File) -> bool:
 
 
 def has_classes(root: PurePath, files: list[File]) -> bool:
-    """Whether images lie in two folders or more, unlike a few plots beside a table."""
+    """Whether images lie in two folders or more below `root`."""
     return len({file.path.parent for file in files} - {root}) > 1
 
 

@@ -66,7 +66,7 @@ def resize(images: np.ndarray, height: int, width: int) -> np.ndarray:
 
     resized = np.empty((*images.shape[:2], height, width), np.uint8)
     for index in np.ndindex(images.shape[:2]):
-        resized[index] = Image.fromarray(images[index]).resize((width, height))
+        resized[index] = np.asarray(Image.fromarray(images[index]).resize((width, height)))
     return resized
 
 

@@ -108,13 +108,15 @@ def _read_tree(root: PurePath, files: list[File], size: tuple[int, int] | None, 
     idx_sets = {idx.home(file) for file in files if idx.accepts(file)}
     cifar_sets = {file.path.parent for file in files if cifar.is_batch(file)}
     pictures = [file for file in files if folders.accepts(file)]
-    if not idx_sets and not cifar_sets and folders.has_classes(root, pictures):
+    npz_files = [file for file in files if npz.accepts(file)]
+    tables = [file for file in files if table.accepts(file)]
+    # Their size tells images with a list of labels beside them from a table with plots beside it.
+    is_mostly_pictures = sum(file.size for file in pictures) > sum(file.size for file in npz_files + tables)
+    if not idx_sets and not cifar_sets and is_mostly_pictures and folders.has_classes(root, pictures):
         return folders.read(root, pictures, size)
 
-    npz_files = [file for file in files if npz.accepts(file)]
     # An .npz beside the original files is taken for a converted copy of them.
     npz_sets = {file.path for file in npz_files if file.path.parent not in idx_sets | cifar_sets}
-    tables = [file for file in files if table.accepts(file)]
     archives = [file for file in files if is_archive(file.path) and not is_nested]
     candidates = idx_sets | cifar_sets | npz_sets or {t.path.parent for t in tables} or {a.path for a in archives}
     if len(candidates) > 1:

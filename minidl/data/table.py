@@ -16,6 +16,7 @@ from minidl.data.splits import MAX_CLASSES, Found, flat_image_shape, make_split
 MAX_LINE_CHARACTERS = 2**24
 _LABEL_NAMES = ("label", "labels", "class", "target", "y", "digit", "category")
 _ROW_NUMBER_NAMES = ("", "id", "index", "imageid", "unnamed: 0")
+_PIXEL_NAME = re.compile(r"pixel_?(\d{1,9})")
 _DELIMITERS = ",;\t"
 _ROWS_AT_ONCE = 256
 
@@ -135,8 +136,10 @@ def _read_top(file: File) -> tuple[str, list[str], int, Iterator[_Line]]:
 
     start = next(index for index, row in enumerate(rows) if len(row) > width / 2 or not is_text(row))  # past a title
     header = [cell.lower() for cell in rows[start]]
-    is_numbered = len(header) > 256 and header[-2:] == [str(n) for n in range(len(header))][-2:]  # pandas' default
-    if is_text(header) or is_numbered or set(header) & set(_LABEL_NAMES):
+    # pandas numbers the columns. A row of pixels could do the same, but not past 255.
+    numbers = [_number(cell) for cell in header if cell.isdigit()]
+    counts_up = numbers in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
+    if is_text(header) or (counts_up and (len(numbers) > 256 or set(header) & set(_LABEL_NAMES))):
         return delimiter, header, len(header), chain(top[start + 1 :], lines)
     return delimiter, [], width, chain(top[start:], lines)
 
@@ -145,17 +148,34 @@ def _find_columns(file: File, header: list[str], width: int, is_label_last: bool
     """The label's column and those of the pixels."""
     columns = [column for column in range(width) if not header or header[column] not in _ROW_NUMBER_NAMES]
     named = [column for column in columns if header and header[column] in _LABEL_NAMES]
+    not_pixels = [column for column in columns if header and not _PIXEL_NAME.fullmatch(header[column])]
+    if len(not_pixels) == 1:
+        named = not_pixels
     if not named and flat_image_shape(len(columns)):
         raise _NoLabelsError(f"{file.path} has {len(columns)} pixel columns and no label column. Use a table with one.")
     if len(named) > 1:
         raise DataError(f"{file.path} has several label columns: {', '.join(header[c] for c in named)}. Keep one.")
-    if not flat_image_shape(max(len(columns) - 1, 0)):
+    label_column = named[0] if named else (max if is_label_last else min)(columns, default=0)
+    columns = [column for column in columns if column != label_column]
+    if named:
+        columns = _numbered_columns(file, header, columns) or columns
+    if not flat_image_shape(len(columns)):
         raise DataError(
-            f"{file.path} has {len(columns)} columns. A row must be a label and the pixels of a square image "
-            "(785 columns for 28 by 28), separated by commas, semicolons or tabs."
+            f"{file.path} has {len(columns)} columns besides the label, which is not a square image (784 for 28 by "
+            "28). A row must be a label and the pixels, separated by commas, semicolons or tabs."
         )
-    label_column = named[0] if named else columns[-1 if is_label_last else 0]
-    return label_column, [column for column in columns if column != label_column]
+    return label_column, columns
+
+
+def _numbered_columns(file: File, header: list[str], columns: list[int]) -> list[int]:
+    """Columns called pixel0, pixel1 and so on, in the order of their numbers, whatever a spreadsheet did to them."""
+    matches = {column: _PIXEL_NAME.fullmatch(header[column]) for column in columns}
+    number_of = {column: int(match[1]) for column, match in matches.items() if match}
+    if len(set(number_of.values())) < len(number_of):
+        raise DataError(f"{file.path} names a pixel twice in its header. Delete the copied column.")
+    if number_of and (others := [header[column] for column in columns if column not in number_of]):
+        warn(f"{file.path}: left out the columns that are neither label nor pixel: {', '.join(others[:10])}.")
+    return sorted(number_of, key=number_of.__getitem__)
 
 
 def _parse(
@@ -164,11 +184,13 @@ def _parse(
     """The pixels, as float32, and the text of each label."""
     labels = [""] * len(rows)
     pixels = np.empty((len(rows), len(pixel_columns)), np.float32)
-    try:  # NumPy reads a table of plain numbers ten times as fast as the loop below
-        values = np.loadtxt([text for _, text in rows], np.float32, comments=None, delimiter=delimiter, ndmin=2)
+    texts = [text for _, text in rows]
+    dtype = np.int64 if all(text.replace(delimiter, "").isdigit() for text in texts) else np.float32
+    try:  # NumPy reads plain numbers, whole ones above all, far faster than the loop below
+        values = np.loadtxt(texts, dtype, comments=None, delimiter=delimiter, ndmin=2)
         if values.shape == (len(rows), width):
-            labels = [text.split(delimiter, label_column + 1)[label_column].strip() for _, text in rows]
-            return values[:, pixel_columns], labels
+            labels = [text.split(delimiter, label_column + 1)[label_column].strip() for text in texts]
+            return values[:, pixel_columns].astype(np.float32), labels
     except ValueError:
         pass
     for index, line in enumerate(rows):

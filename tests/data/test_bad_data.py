@@ -84,9 +84,9 @@ def npy_header(shape):
     return stream.getvalue()
 
 
-def tar_header(size):
+def tar_header(size, kind=tarfile.REGTYPE):
     member = tarfile.TarInfo(IMAGES)
-    member.size = size
+    member.size, member.type = size, kind
     return gzip.compress(member.tobuf())
 
 
@@ -104,6 +104,7 @@ ABSURD = {
     "npz": ("data.npz", zipped({"x.npy": npy_header((10**6, 50, 50)), "y.npy": npy_header((0,))}), "claims shape"),
     "zip": ("packed.zip", zipped({IMAGES: b"x"}, claimed_size=2**31), "too large when unpacked"),
     "tar": ("packed.tar.gz", tar_header(2**40), "too large"),
+    "tar, a long name": ("packed.tar.gz", tar_header(2**31, tarfile.GNUTYPE_LONGNAME), "too large when unpacked"),
     "pickle, a length": ("data_batch_2", b"\x80\x04\x8e" + struct.pack("<Q", 2**31), "cut off"),
     "pickle, a memo index": ("data_batch_2", b"\x80\x02}r" + struct.pack("<I", 2**27) + b".", "claims to hold"),
     "PNG": ("train/3/010.png", png_header(100_000), "too large"),

@@ -46,6 +46,17 @@ def gzipped_tables(root, data):
     return root
 
 
+def reversed_columns(text):
+    return "\n".join(",".join(line.split(",")[::-1]) for line in text.splitlines())
+
+
+def with_plots(root):
+    for run in ("first", "second"):
+        (root / "runs" / run).mkdir(parents=True)
+        Image.new("RGB", (64, 48)).save(root / "runs" / run / "curves.png")
+    return root
+
+
 def padded_sheet(text):
     return "Digits, as scanned\n,,,\n" + text.replace("\n", ",,\n") + ",,,\n\n"
 
@@ -90,6 +101,11 @@ SHARED_FORMS = {
     "CSV, header": partial(tables, header="label"),
     "CSV, label named last": partial(tables, header="Class", label_last=True),
     "CSV, pandas row numbers": partial(tables, header="label", numbered=True),
+    "CSV, named columns in another order": partial(tables, header="label", edit=reversed_columns),
+    "CSV, label last under any name": partial(tables, header="garment", label_last=True),
+    "CSV, numbered columns": partial(tables, header="label", edit=lambda text: text.replace("pixel", "")),
+    "CSV, beside plots": lambda root, data: tables(with_plots(root), data),
+    "folders, beside a list": lambda root, data: folders(put(root / "labels.csv", b"file,label\n").parent, data),
     "CSV, tabs": partial(tables, delimiter="\t"),
     "CSV, BOM and CRLF": partial(tables, edit=lambda text: "\ufeff" + text.replace("\n", "\r\n")),
     "CSV, semicolons": partial(tables, header="label", delimiter=";", edit=lambda text: "sep=;\n" + text),
@@ -188,6 +204,11 @@ def test_an_unnamed_label_in_the_last_column_is_found_and_announced(tmp_path):
         assert_same(load(tables(tmp_path, data, label_last=True)), data)
 
 
+def test_a_column_of_notes_is_left_out_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="neither label nor pixel: note"):
+        assert_same(load(tables(tmp_path, header="label", edit=lambda text: text.replace("\n", ",note\n"))), GREY)
+
+
 def test_labels_in_a_table_may_be_names(tmp_path):
     put(tmp_path / "train.csv", 'zèbre,1,2,3,4\n"cat, wild",5,6,7,8\n'.encode())
     put(tmp_path / "test.csv", "zèbre,9,9,9,9\n".encode())
@@ -197,6 +218,12 @@ def test_labels_in_a_table_may_be_names(tmp_path):
         [1, 0],
         [1],
     )
+
+
+def test_a_first_row_is_not_a_header_just_because_its_label_is_y(tmp_path):
+    for name in ("train.csv", "test.csv"):
+        put(tmp_path / name, b"y,0,9,9,0\nx,9,0,0,9\n")
+    assert load(tmp_path).train.labels.tolist() == [1, 0]
 
 
 def test_images_of_other_sizes_are_resized_with_a_warning_or_as_asked(tmp_path):
