@@ -37,8 +37,12 @@ def inspect(file: File) -> tuple[str, tuple[int, int]]:
     with reading(file.path):
         image = _open(file)
         # PNG's own getexif would decode the pixels, to look for a tag behind them.
-        is_sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return image.mode, image.size if is_sideways and image.format != "TIFF" else (image.height, image.width)
+        tags = Image.Image.getexif(image)
+        is_sideways = tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        width, height = image.size
+        if image.format == "TIFF":  # whether its size is already turned depends on Pillow's version
+            width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+    return image.mode, (width, height) if is_sideways else (height, width)
 
 
 def decode(file: File, shape: tuple[int, ...]) -> np.ndarray:
