@@ -1,0 +1,41 @@
+"""How many threads the CPU kernels use."""
+
+import functools
+import math
+import os
+from pathlib import Path
+
+_chosen: int | None = None
+
+
+def set_num_threads(count: int) -> None:
+    """Let the fast CPU kernels use `count` threads. Without them, NumPy's own settings decide."""
+    global _chosen
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"set_num_threads needs a whole number of at least 1, got {count!r}")
+    _chosen = count
+
+
+def get_num_threads() -> int:
+    """The count from `set_num_threads`, else OMP_NUM_THREADS, else the CPUs that this process may use."""
+    return _chosen or _default_count()
+
+
+@functools.cache
+def _default_count() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, _container_limit(Path("/sys/fs/cgroup")) or cpus)
+
+
+def _container_limit(cgroup: Path) -> int | None:
+    """The CPU quota of `docker run --cpus`, which affinity does not show. Versions 2 and 1 of cgroups differ."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+        except OSError:
+            continue
+        return math.ceil(int(quota) / int(period)) if quota.isdecimal() else None
+    return None
