@@ -1,0 +1,95 @@
+"""Which dtype an op computes in. The rules are PyTorch's, so nothing widens to float64 unasked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from minidl.backend.device import CPU, is_array
+from minidl.tensor import core
+from minidl.tensor.modes import autocast_mode
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+Operand: TypeAlias = "Tensor | float | np.ndarray"
+
+float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+uint8, int32, int64, boolean = np.dtype("uint8"), np.dtype("int32"), np.dtype("int64"), np.dtype("bool")
+
+_KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
+_DEFAULT_OF_RANK = (boolean, int64, float32)
+
+
+def common_type(*operands: Operand, at_least_float: bool = False) -> Sequence[Tensor]:
+    """The operands as tensors of one dtype.
+
+    The highest kind wins: bool < integer < float. Within it, tensors with axes choose the width, then 0-d tensors;
+    numbers alone give the default. So float32 stays float32 beside a float64 number or an int64 tensor.
+    """
+    first: Any = operands[0]
+    if all(isinstance(x, core.Tensor) and x.array.dtype == first.array.dtype and x.array.ndim for x in operands) and (
+        first.array.dtype.kind == "f" or not at_least_float
+    ):
+        return operands  # type: ignore[return-value]
+
+    values = [_tensor_or_number(x) for x in operands]
+    tensors = [x for x in values if isinstance(x, core.Tensor)]
+    rank = 2 if at_least_float else max(_rank(x) for x in values)
+    leaders = [x for x in tensors if _rank(x) == rank]
+    leaders = [x for x in leaders if x.ndim] or leaders
+    dtype = np.result_type(*(x.dtype for x in leaders)) if leaders else _DEFAULT_OF_RANK[rank]
+    device = next((x.device for x in tensors if x.device != CPU), CPU)
+
+    def convert(x: Tensor | float) -> Tensor:
+        if isinstance(x, core.Tensor):
+            return x.to(dtype) if x.ndim else x.to(device, dtype)
+        try:
+            return core.Tensor(device.xp.full((), x, dtype))
+        except OverflowError as error:
+            raise ValueError(f"{x} does not fit in {dtype}; convert the tensor with .long() or .float()") from error
+
+    return [convert(x) for x in values]
+
+
+def float_type(*operands: Operand) -> Sequence[Tensor]:
+    """As `common_type`, but integers become float32."""
+    return common_type(*operands, at_least_float=True)
+
+
+def widened(x: Tensor) -> Tensor:
+    """float16 as float32, for sums that would overflow or lose their small terms."""
+    return x.to(float32) if x.dtype == float16 else x
+
+
+def product_type(name: str, *operands: Tensor) -> Sequence[Tensor]:
+    """The operands of a convolution or matrix product: float16 under autocast, and never silently widened."""
+    for x in operands:
+        if not isinstance(x, core.Tensor):
+            raise TypeError(f"{name} needs a Tensor, got {type(x).__name__}. Wrap it with minidl.tensor(...).")
+    if autocast_mode.get():
+        operands = tuple(x.to(float16) if x.dtype == float32 else x for x in operands)
+    if any(x.dtype != operands[0].dtype for x in operands):
+        raise TypeError(
+            f"{name} needs operands of one dtype, got {' and '.join(str(x.dtype) for x in operands)}. Convert the data "
+            "with x.float() (NumPy makes float64 by default), or the model with model.double()."
+        )
+    return operands
+
+
+def _tensor_or_number(x: Any) -> Tensor | float:
+    if isinstance(x, np.generic):
+        x = x.item()
+    if isinstance(x, core.Tensor | int | float):
+        return x
+    if is_array(x):
+        return core.Tensor(x.copy())  # a rule may save it, and writes to a bare array are not tracked
+    raise TypeError(f"expected a Tensor, an array or a number, got {type(x).__name__}. Wrap it with minidl.tensor().")
+
+
+def _rank(x: Tensor | float) -> int:
+    if isinstance(x, core.Tensor):
+        return _KIND_RANK[x.dtype.kind]
+    return 0 if isinstance(x, bool) else 1 if isinstance(x, int) else 2

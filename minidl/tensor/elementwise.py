@@ -1,0 +1,359 @@
+"""Ops that treat each element alone. Operands broadcast, and the engine sums their gradients back."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from minidl.backend.device import Array, array_module, special_functions
+from minidl.backend.seam import kernel
+from minidl.tensor import core
+from minidl.tensor.dtypes import Operand, boolean, common_type, float_type
+from minidl.tensor.primitive import Primitive, primitive
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+
+@primitive(common_type)
+@kernel
+def _add(a: Array, b: Array) -> Array:
+    return a + b
+
+
+@_add.gradient("a", "b")
+def _(dy: Tensor) -> Tensor:
+    return dy
+
+
+def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
+    """a + alpha * b"""
+    return _add(a, b if alpha == 1 else alpha * b)
+
+
+@primitive(common_type)
+def _sub(a: Array, b: Array) -> Array:
+    return a - b
+
+
+@_sub.gradient("a")
+def _(dy: Tensor) -> Tensor:
+    return dy
+
+
+@_sub.gradient("b")
+def _(dy: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+    return -dy.sum_to_size(shapes[1])  # summing first leaves less to negate
+
+
+def sub(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
+    """a - alpha * b"""
+    return _sub(a, b if alpha == 1 else alpha * b)
+
+
+@primitive(common_type)
+def neg(x: Array) -> Array:
+    """-x"""
+    return -x
+
+
+@neg.gradient("x")
+def _(dy: Tensor) -> Tensor:
+    return -dy
+
+
+@primitive(common_type)
+def mul(a: Array, b: Array) -> Array:
+    """a * b"""
+    return a * b
+
+
+@mul.gradient("a")
+def _(dy: Tensor, b: Tensor) -> Tensor:
+    return dy * b
+
+
+@mul.gradient("b")
+def _(dy: Tensor, a: Tensor) -> Tensor:
+    return dy * a
+
+
+@primitive(float_type)
+def div(a: Array, b: Array) -> Array:
+    """a / b"""
+    return a / b
+
+
+@div.gradient("a")
+def _(dy: Tensor, b: Tensor) -> Tensor:
+    return dy / b
+
+
+@div.gradient("b")
+def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return -dy * (a / b / b)
+
+
+@primitive(common_type)
+def pow(x: Array, exponent: Array) -> Array:
+    """x ** exponent"""
+    return x**exponent
+
+
+@pow.gradient("x")
+def _(dy: Tensor, x: Tensor, exponent: Tensor) -> Tensor:
+    flat = (exponent == 0) & (x == 0) if exponent.requires_grad else exponent == 0
+    return dy * exponent * x ** where(flat, 0, exponent - 1)  # x ** 0 has slope 0, also where 0 * 0 ** -1 is NaN
+
+
+@pow.gradient("exponent")
+def _(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    return dy * y * log(where(x == 0, 1, x))  # 0 ** p does not change with p
+
+
+@primitive(float_type)
+def exp(x: Array) -> Array:
+    """e ** x"""
+    return array_module(x).exp(x)
+
+
+@exp.gradient("x")
+def _(dy: Tensor, y: Tensor) -> Tensor:
+    return dy * y
+
+
+@primitive(float_type)
+def log(x: Array) -> Array:
+    """The natural logarithm."""
+    return array_module(x).log(x)
+
+
+@log.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy / x
+
+
+@primitive(float_type)
+def sqrt(x: Array) -> Array:
+    """x ** 0.5"""
+    return array_module(x).sqrt(x)
+
+
+@sqrt.gradient("x")
+def _(dy: Tensor, y: Tensor) -> Tensor:
+    return dy / (2 * y)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    """1 / sqrt(x)"""
+    return 1 / sqrt(x)
+
+
+def square(x: Tensor) -> Tensor:
+    """x * x"""
+    return mul(x, x)
+
+
+@primitive(float_type)
+def sin(x: Array) -> Array:
+    """The sine of x radians."""
+    return array_module(x).sin(x)
+
+
+@sin.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * cos(x)
+
+
+@primitive(float_type)
+def cos(x: Array) -> Array:
+    """The cosine of x radians."""
+    return array_module(x).cos(x)
+
+
+@cos.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return -dy * sin(x)
+
+
+@primitive(float_type)
+def tanh(x: Array) -> Array:
+    """(e^x - e^-x) / (e^x + e^-x)"""
+    return array_module(x).tanh(x)
+
+
+@tanh.gradient("x")
+def _(dy: Tensor, y: Tensor) -> Tensor:
+    return dy * (1 - y * y)
+
+
+@primitive(float_type)
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + e^-x)"""
+    return 1 / (1 + array_module(x).exp(-x))  # an overflow gives 1 / inf, the right limit
+
+
+@sigmoid.gradient("x")
+def _(dy: Tensor, y: Tensor) -> Tensor:
+    return dy * y * (1 - y)
+
+
+@primitive(float_type)
+def softplus(x: Array) -> Array:
+    """log(1 + e^x), without overflow."""
+    xp = array_module(x)
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+@softplus.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * sigmoid(x)
+
+
+@primitive(float_type)
+def erf(x: Array) -> Array:
+    """2 / sqrt(pi) times the integral of e^(-t^2) from 0 to x."""
+    return special_functions(x).erf(x).astype(x.dtype, copy=False)
+
+
+@erf.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * exp(-x * x) * (2 / math.sqrt(math.pi))
+
+
+@primitive(common_type)
+def sign(x: Array) -> Array:
+    """-1, 0 or 1. Its gradient is 0."""
+    return array_module(x).sign(x)
+
+
+@sign.gradient("x")
+def _(dy: Tensor) -> Tensor:
+    return dy.new_zeros(dy.shape)
+
+
+@primitive(common_type)
+def abs(x: Array) -> Array:
+    """|x|, with slope 0 at 0."""
+    return array_module(x).abs(x)
+
+
+@abs.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * sign(x)
+
+
+@primitive(common_type)
+@kernel
+def relu(x: Array) -> Array:
+    """max(x, 0), with slope 0 at 0."""
+    return array_module(x).maximum(x, 0)
+
+
+@relu.gradient("x")
+def _(dy: Tensor, y: Tensor) -> Tensor:
+    return _relu_gradient(dy, y)
+
+
+@primitive()
+@kernel
+def _relu_gradient(gradient: Array, gate: Array) -> Array:
+    return array_module(gate).where(gate <= 0, 0, gradient)
+
+
+@_relu_gradient.gradient("gradient")
+def _(dy: Tensor, gate: Tensor) -> Tensor:
+    return _relu_gradient(dy, gate)
+
+
+@_relu_gradient.gradient("gate")
+def _(dy: Tensor) -> Tensor:
+    return dy.new_zeros(dy.shape)
+
+
+@primitive()
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    return array_module(a).where(condition, a, b)
+
+
+@_where.gradient("a")
+def _(dy: Tensor, condition: Tensor) -> Tensor:
+    return where(condition, dy, 0)
+
+
+@_where.gradient("b")
+def _(dy: Tensor, condition: Tensor) -> Tensor:
+    return where(condition, 0, dy)
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    """`a` where the boolean `condition` holds, otherwise `b`."""
+    mask, *values = common_type(condition)[0], *common_type(condition, a, b)[1:]
+    if mask.dtype != boolean:
+        raise TypeError(f"a mask or condition must be boolean, got {mask.dtype}. Compare it first, as in mask != 0.")
+    return _where(mask, *values)
+
+
+def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """x, with `value` where `mask` is true."""
+    return where(mask, value, x).to(x.dtype)
+
+
+def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """x, held between `min` and `max`. At a bound itself the slope is 1."""
+    if min is None and max is None:
+        raise ValueError("clamp needs min, max or both")
+    x = x if min is None else where(x < min, min, x)
+    return x if max is None else where(x > max, max, x)
+
+
+@primitive(common_type)
+def maximum(a: Array, b: Array) -> Array:
+    """The larger of a and b. In a tie, each gets half of the gradient."""
+    return array_module(a).maximum(a, b)
+
+
+@primitive(common_type)
+def minimum(a: Array, b: Array) -> Array:
+    """The smaller of a and b. In a tie, each gets half of the gradient."""
+    return array_module(a).minimum(a, b)
+
+
+@maximum.gradient("a")
+@minimum.gradient("b")
+def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return where(a < b, 0, where(a == b, dy / 2, dy))
+
+
+@maximum.gradient("b")
+@minimum.gradient("a")
+def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return where(a > b, 0, where(a == b, dy / 2, dy))
+
+
+def _without_gradient(function: Callable[[Array, Array], Array], formula: str) -> Primitive:
+    """An op whose result is not a float, and so is never on the tape."""
+
+    def forward(a: Array, b: Array) -> Array:
+        return function(a, b)
+
+    forward.__name__, forward.__doc__ = function.__name__.rstrip("_"), formula
+    return primitive(common_type)(forward)
+
+
+eq, ne = _without_gradient(operator.eq, "a == b"), _without_gradient(operator.ne, "a != b")
+lt, le = _without_gradient(operator.lt, "a < b"), _without_gradient(operator.le, "a <= b")
+gt, ge = _without_gradient(operator.gt, "a > b"), _without_gradient(operator.ge, "a >= b")
+bitwise_and, bitwise_or = _without_gradient(operator.and_, "a & b"), _without_gradient(operator.or_, "a | b")
+
+
+def isnan(x: Tensor) -> Tensor:
+    """True where x is NaN."""
+    return core.Tensor(x.device.xp.isnan(x.array))
+
+
+def isfinite(x: Tensor) -> Tensor:
+    """True where x is neither NaN nor infinite."""
+    return core.Tensor(x.device.xp.isfinite(x.array))

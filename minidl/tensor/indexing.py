@@ -1,0 +1,152 @@
+"""Reading and writing by index. Picking elements and adding them back into zeros are each other's gradient."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from minidl.backend.checks import refuse_where
+from minidl.backend.device import Array, array_module, device_of, is_array, move
+from minidl.tensor import core
+from minidl.tensor.arguments import Shape, axis_of
+from minidl.tensor.dtypes import Operand, common_type
+from minidl.tensor.primitive import arrays_of, primitive
+from minidl.tensor.storage import is_on_tape, update, writable
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+_ALL = slice(None)
+
+
+class Index(NamedTuple):
+    """An index in two stages, because PyTorch applies whole numbers before arrays and NumPy applies them together."""
+
+    basic: tuple[Any, ...]  # whole numbers, slices and None, which give a view
+    arrays: tuple[Any, ...]  # integer arrays and full slices, applied to that view; empty if there is no array
+
+    def read(self, x: Array) -> Array:
+        return x[self.basic][self.arrays] if self.arrays else x[self.basic]
+
+    def write(self, x: Array, value: Array) -> None:
+        x[self.basic][self.arrays or ...] = value
+
+
+def _parse(key: Any, x: Array) -> Index:
+    parts = [_index_part(part, x) for part in (key if isinstance(key, tuple) else [key])]
+    widths = [0 if p is None or p is ... else p.ndim if is_array(p) and p.dtype == bool else 1 for p in parts]
+    if sum(widths) > x.ndim or sum(part is ... for part in parts) > 1:
+        raise IndexError(f"too many indices for a tensor of shape {x.shape}")
+
+    basic: list[Any] = []
+    arrays: list[Any] = []
+    axis = 0
+    for part, width in zip(parts, widths, strict=True):
+        if part is ...:
+            width = x.ndim - sum(widths)
+        lengths, axis = x.shape[axis : axis + width], axis + width
+        if part is ... or is_array(part):
+            basic += [_ALL] * width if width or part is ... else [None]
+            arrays += [_ALL] * width if part is ... else _positions(part, lengths)
+        else:
+            basic.append(part)
+            arrays += [] if isinstance(part, int) else [_ALL]
+    return Index((*basic, ...), tuple(arrays) if any(map(is_array, arrays)) else ())  # `...` keeps 0-d results views
+
+
+def _index_part(part: Any, x: Array) -> Any:
+    if part is None or part is ... or isinstance(part, slice) or type(part) is int:
+        return part
+    array = part.array if isinstance(part, core.Tensor) else part if is_array(part) else np.asarray(part)
+    if array.dtype.kind not in "biu" and array.size:
+        raise IndexError(f"an index must hold whole numbers or booleans, got {array.dtype}. Convert it with .long().")
+    if array.dtype != bool and not array.ndim:
+        return int(array)
+    return move(array if array.dtype == bool else array.astype(np.int64), device_of(x))  # astype copies: see _positions
+
+
+def _positions(part: Array, lengths: Shape) -> list[Array]:
+    """Integer arrays of our own, so that a later write to the index cannot change the gradient."""
+    if part.dtype == bool:
+        if part.shape != lengths:
+            raise IndexError(f"a mask of shape {part.shape} cannot index axes of lengths {lengths}")
+        return list(array_module(part).atleast_1d(part).nonzero())
+    outside = (part < -lengths[0]) | (part >= lengths[0])  # CuPy would wrap these around silently
+    refuse_where(outside, part, IndexError, f"index {{value}} is out of range for an axis of length {lengths[0]}")
+    return [part]
+
+
+@primitive()
+def _index(x: Array, *, index: Index) -> Array:
+    return index.read(x)
+
+
+@_index.gradient("x")
+def _(dy: Tensor, index: Index, shapes: list[Shape]) -> Tensor:
+    return _scatter(dy, index=index, shape=shapes[0])
+
+
+@primitive()
+def _scatter(x: Array, *, index: Index, shape: Shape) -> Array:
+    xp = array_module(x)
+    y = xp.zeros(shape, x.dtype)
+    if index.arrays:
+        xp.add.at(y[index.basic], index.arrays, x)  # an element that was read twice gets both gradients
+    else:
+        y[index.basic] = x
+    return y
+
+
+@_scatter.gradient("x")
+def _(dy: Tensor, index: Index) -> Tensor:
+    return _index(dy, index=index)
+
+
+@primitive()
+def _put(x: Array, value: Array, *, index: Index) -> Array:
+    y = x.copy()
+    index.write(y, value)
+    return y
+
+
+@_put.gradient("x")
+def _(dy: Tensor, index: Index) -> Tensor:
+    return _put(dy, dy.new_zeros(()), index=index)
+
+
+@_put.gradient("value")
+def _(dy: Tensor, index: Index) -> Tensor:
+    return _index(dy, index=index)
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    """x[key]: a view for numbers, slices and None; a copy for lists, arrays, tensors and masks."""
+    return _index(x, index=_parse(key, x.array))
+
+
+def setitem(x: Tensor, key: Any, value: Operand) -> None:
+    """x[key] = value, which is broadcast and cast to fit."""
+    index = _parse(key, x.array)
+    source = common_type(value)[0] if isinstance(value, core.Tensor) or is_array(value) else x.new_full((), value)
+    source = source.to(x.device, x.dtype)
+    while source.ndim and source.shape[0] == 1:
+        source = source.view(source.shape[1:])
+    if not is_on_tape(x, source):
+        arrays_of("assignment", [x, source])
+        index.write(writable(x), source.array.copy() if source._storage is x._storage else source.array)
+        return
+    if source.requires_grad and index.arrays:
+        writes = _scatter.forward(x.device.xp.ones((), np.float32), index=index, shape=x.shape)
+        message = "this assignment writes one element several times, so its gradient is ambiguous; use unique indices"
+        refuse_where(writes > 1, writes, RuntimeError, message)
+    update(x, _put, source, index=index)
+
+
+def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """y[i, j] = x[i, index[i, j]] for dim 1, and likewise for others. y has the shape of `index`."""
+    axis = axis_of(dim, x.ndim)
+    if index.ndim != x.ndim:
+        raise ValueError(f"gather needs an index with as many axes as the input, got {index.shape} for {x.shape}")
+    grid = x.device.xp.ix_(*(x.device.xp.arange(length) for length in index.shape))
+    return x[tuple(index if i == axis else positions for i, positions in enumerate(grid))]

@@ -1,0 +1,89 @@
+"""The two ops under every norm: standardize by the input's own statistics, or apply given ones.
+
+A norm chooses the axes. `weight`, `bias` and given statistics broadcast against x.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from minidl.backend.device import Array, array_module
+from minidl.tensor.arguments import Shape
+from minidl.tensor.dtypes import widened
+from minidl.tensor.fused import fusable
+from minidl.tensor.modes import is_grad_enabled
+from minidl.tensor.pooling import max_pool
+from minidl.tensor.primitive import primitive
+from minidl.tensor.reductions import sum_over
+from minidl.tensor.windows import Window
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+
+@primitive(outputs=("y", "mean", "var"))
+def _standardize(x: Array, *, axes: Shape, eps: float, center: bool, correction: int) -> tuple[Array, Array, Array]:
+    xp, count = array_module(x), math.prod(x.shape[axis] for axis in axes)
+    mean = sum_over(x, axes=axes) / count
+    if center:
+        x = x - mean
+        residue = sum_over(x, axes=axes) / count  # what rounding took from a mean that dwarfs the spread
+        x -= residue
+    var = sum_over(x * x, axes=axes) / (count - correction)
+    return x / xp.sqrt(var + eps), mean + residue if center else xp.zeros_like(mean), var
+
+
+@_standardize.gradient("x")
+def _(dy: Tensor, y: Tensor, x: Tensor, var: Tensor, axes: Shape, eps: float, center: bool, correction: int) -> Tensor:
+    divisor = x.numel() // max(var.numel(), 1) - correction
+    if is_grad_enabled():  # the saved variance is a constant, but higher derivatives need it as a function of x
+        var = x.var(axes, keepdim=True, correction=correction) if center else (x * x).sum(axes, True) / divisor
+    direct = dy - dy.mean(axes, keepdim=True) if center else dy
+    through_variance = y * ((dy * y).sum(axes, keepdim=True) / divisor)
+    return (direct - through_variance) / (var + eps).sqrt()
+
+
+@fusable
+def normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    axes: Shape,
+    eps: float,
+    center: bool = True,
+    correction: int = 0,
+    relu: bool = False,
+    pool: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(x - mean) / sqrt(var + eps) * weight + bias, then the mean and variance over `axes`, detached.
+
+    var = sum((x - mean)^2) / (M - correction); the mean is 0 unless `center`. `axes` are sorted and not negative, and
+    the statistics keep them with length 1. `relu` and `pool` (2x2 max) let a kernel take in the layers that follow.
+    """
+    y, mean, var = _standardize.all_outputs(widened(x), axes=axes, eps=eps, center=center, correction=correction)
+    return _finish(y if weight is None else y * weight, bias, x, relu, pool), mean, var
+
+
+@fusable
+def apply_statistics(
+    x: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    eps: float,
+    relu: bool = False,
+    pool: bool = False,
+) -> Tensor:
+    """(x - mean) / sqrt(var + eps) * weight + bias, differentiable in all five. `relu`, `pool`: see `normalize`."""
+    scale = (1 if weight is None else weight) / (widened(var) + eps).sqrt()
+    return _finish((widened(x) - mean) * scale, bias, x, relu, pool)
+
+
+def _finish(y: Tensor, bias: Tensor | None, x: Tensor, relu: bool, pool: bool) -> Tensor:
+    y = (y if bias is None else y + bias).to(x.dtype)
+    y = y.relu() if relu else y
+    return max_pool(y, window=Window(size=(2, 2), stride=(2, 2))) if pool else y

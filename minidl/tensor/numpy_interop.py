@@ -1,0 +1,79 @@
+"""NumPy's functions on tensors. Those that minidl has stay on the tape; the rest refuse to drop a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.backend.device import CPU
+from minidl.tensor import core, elementwise, products, reductions
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+_UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
+    np.add: elementwise.add,
+    np.subtract: elementwise.sub,
+    np.multiply: elementwise.mul,
+    np.divide: elementwise.div,
+    np.power: elementwise.pow,
+    np.negative: elementwise.neg,
+    np.matmul: products.matmul,
+    np.exp: elementwise.exp,
+    np.log: elementwise.log,
+    np.sqrt: elementwise.sqrt,
+    np.square: elementwise.square,
+    np.sin: elementwise.sin,
+    np.cos: elementwise.cos,
+    np.tanh: elementwise.tanh,
+    np.absolute: elementwise.abs,
+    np.sign: elementwise.sign,
+    np.maximum: elementwise.maximum,
+    np.minimum: elementwise.minimum,
+    np.equal: elementwise.eq,
+    np.not_equal: elementwise.ne,
+    np.less: elementwise.lt,
+    np.less_equal: elementwise.le,
+    np.greater: elementwise.gt,
+    np.greater_equal: elementwise.ge,
+}
+_FUNCTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {np.sum: reductions.sum, np.mean: reductions.mean}
+
+
+def to_numpy(x: Tensor) -> np.ndarray:
+    """The array under x, sharing its memory. Writes through it are not tracked."""
+    if x.requires_grad:
+        raise RuntimeError(
+            "NumPy cannot carry this tensor's gradient. Use minidl's own function to stay on the tape, "
+            "or pass tensor.detach() to leave it."
+        )
+    if x.device != CPU:
+        raise TypeError("NumPy cannot read a tensor on the GPU; copy it over with tensor.cpu() first")
+    return x.array
+
+
+def as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    return np.array(to_numpy(x), dtype, copy=copy)
+
+
+def call_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    if method == "__call__" and ufunc in _UFUNCS and not options:
+        return _UFUNCS[ufunc](*inputs)
+    return _on_arrays(getattr(ufunc, method), inputs, options)
+
+
+def call_function(_: Tensor, function: Callable[..., Any], types: Any, args: Any, options: dict[str, Any]) -> Any:
+    if function in _FUNCTIONS and len(args) in (1, 2) and options.keys() <= {"axis", "keepdims"}:
+        return _FUNCTIONS[function](*args, **options)
+    return _on_arrays(function, args, options)
+
+
+def _on_arrays(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    def unwrapped(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(unwrapped, value))
+        return to_numpy(value) if isinstance(value, core.Tensor) else value
+
+    return function(*unwrapped(args), **{name: unwrapped(value) for name, value in options.items()})

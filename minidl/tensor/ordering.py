@@ -1,0 +1,76 @@
+"""Ops that find elements by rank. Each finds positions off the tape, then gathers the values on it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from minidl.tensor import core
+from minidl.tensor.arguments import axis_of, numpy_keywords
+from minidl.tensor.elementwise import maximum, minimum
+from minidl.tensor.indexing import gather
+from minidl.tensor.reductions import amax, amin
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+
+class Ranked(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+@numpy_keywords
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first largest value along `dim`, or in the flattened tensor."""
+    return core.Tensor(x.array.argmax(None if dim is None else axis_of(dim, x.ndim), keepdims=keepdim))
+
+
+@numpy_keywords
+def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first smallest value along `dim`, or in the flattened tensor."""
+    return core.Tensor(x.array.argmin(None if dim is None else axis_of(dim, x.ndim), keepdims=keepdim))
+
+
+@numpy_keywords
+def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The largest value; or (values, indices) along `dim`; or, given a second tensor, their `maximum`."""
+    if isinstance(dim, core.Tensor):
+        return maximum(x, dim)
+    return amax(x, None, keepdim) if dim is None else _pick(x, dim, argmax(x, dim, keepdim=True), keepdim)
+
+
+@numpy_keywords
+def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The smallest value; or (values, indices) along `dim`; or, given a second tensor, their `minimum`."""
+    if isinstance(dim, core.Tensor):
+        return minimum(x, dim)
+    return amin(x, None, keepdim) if dim is None else _pick(x, dim, argmin(x, dim, keepdim=True), keepdim)
+
+
+@numpy_keywords
+def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
+    """The positions that sort x along `dim`. Equal values keep their order."""
+    xp, axis = x.device.xp, axis_of(dim, x.ndim)
+    if not descending:
+        return core.Tensor(xp.argsort(x.array, axis, kind="stable"))
+    from_the_end = xp.argsort(xp.flip(x.array, axis), axis, kind="stable")  # negating would wrap unsigned integers
+    return core.Tensor(x.shape[axis] - 1 - xp.flip(from_the_end, axis))
+
+
+@numpy_keywords
+def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Ranked:
+    """(values, indices) of x sorted along `dim`."""
+    return _pick(x, dim, argsort(x, dim, descending))
+
+
+@numpy_keywords
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
+    """(values, indices) of the k largest or smallest values along `dim`. They come in order even if not `sorted`."""
+    if not 0 <= k <= x.size(dim):
+        raise ValueError(f"topk: k is {k}, but dim {dim} of shape {x.shape} has {x.size(dim)} values")
+    return _pick(x, dim, argsort(x, dim, largest).split([k, x.size(dim) - k], dim)[0])
+
+
+def _pick(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Ranked:
+    values = gather(x, dim, indices)
+    return Ranked(values, indices) if keepdim else Ranked(values.squeeze(dim), indices.squeeze(dim))

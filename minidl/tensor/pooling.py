@@ -1,0 +1,68 @@
+"""Pooling over the last two axes: unfold into windows, then reduce each."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from minidl.backend.device import Array, array_module
+from minidl.tensor import core
+from minidl.tensor.arguments import Shape
+from minidl.tensor.fused import fusable
+from minidl.tensor.primitive import primitive
+from minidl.tensor.windows import Window, fold, unfold
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+
+@primitive()
+def _unfold(x: Array, *, window: Window, fill: float) -> Array:
+    return unfold(x, window, fill)
+
+
+@_unfold.gradient("x")
+def _(dy: Tensor, window: Window, shapes: list[Shape]) -> Tensor:
+    return _fold(dy, window=window, shape=shapes[0])
+
+
+@primitive()
+def _fold(cells: Array, *, window: Window, shape: Shape) -> Array:
+    return fold(cells, window, shape)
+
+
+@_fold.gradient("cells")
+def _(dy: Tensor, window: Window) -> Tensor:
+    return _unfold(dy, window=window, fill=0)
+
+
+@primitive(outputs=("y", "winners"))
+def _first_max(cells: Array) -> tuple[Array, Array]:
+    """The maximum along axis 0, and a mask of the first cell that has it."""
+    y = cells.max(0)
+    winners = (cells == y) | array_module(cells).isnan(cells)
+    taken = winners[0].copy()
+    for winner in winners[1:]:
+        winner &= ~taken
+        taken |= winner
+    return y, winners
+
+
+@_first_max.gradient("cells")
+def _(dy: Tensor, winners: Tensor) -> Tensor:
+    return dy.where(winners, 0)
+
+
+@fusable
+def max_pool(x: Tensor, *, window: Window) -> Tensor:
+    """The largest value in each window. Padding never wins, and a tie goes to the first in reading order."""
+    return _first_max(_unfold(x, window=window, fill=-math.inf))
+
+
+@fusable
+def avg_pool(x: Tensor, *, window: Window, count_include_pad: bool) -> Tensor:
+    """The mean of each window, over all its cells or only over those inside x."""
+    total = _unfold(x, window=window, fill=0).sum(0)
+    if count_include_pad:
+        return total / math.prod(window.size)
+    return total / core.Tensor(unfold(x.new_ones(x.shape[-2:]).array, window).sum(0))

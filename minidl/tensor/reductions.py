@@ -1,0 +1,181 @@
+"""Ops that collapse axes. `dim` is one axis, several, or None for all; `keepdim` leaves them with length 1."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import TYPE_CHECKING, Any
+
+from minidl.backend.device import Array, array_module
+from minidl.backend.seam import kernel
+from minidl.tensor import core
+from minidl.tensor.arguments import Dims, Shape, axes_of, numpy_keywords, shape_of
+from minidl.tensor.dtypes import float_type, int64, widened
+from minidl.tensor.elementwise import where
+from minidl.tensor.primitive import primitive
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+
+@kernel
+def sum_over(x: Array, *, axes: Shape) -> Array:
+    """Sum an array over `axes`, which are kept with length 1."""
+    if not axes:
+        return x.copy()
+    for axis in axes:  # an axis at a time, so rounding error grows with an axis's length, not with their product
+        x = x.sum(axis, keepdims=True)
+    return x
+
+
+@primitive()
+def _sum(x: Array, *, axes: Shape, shape: Shape) -> Array:
+    return sum_over(x, axes=axes).reshape(shape)
+
+
+@_sum.gradient("x")
+def _(dy: Tensor, axes: Shape, shapes: list[Shape]) -> Tensor:
+    return dy.view(_reduced(shapes[0], axes, keepdim=True)).expand(shapes[0])
+
+
+def _reduced(shape: Shape, axes: Shape, keepdim: bool) -> Shape:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keepdim or axis not in axes)
+
+
+def _count(x: Tensor, dim: Dims) -> int:
+    return math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim))
+
+
+@numpy_keywords
+def sum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The sum along `dim`. Booleans and integers are summed as int64."""
+    axes, dtype = axes_of(dim, x.ndim), x.dtype if x.is_floating_point() else int64
+    return _sum(widened(x.to(dtype)), axes=axes, shape=_reduced(x.shape, axes, keepdim)).to(dtype)
+
+
+def sum_to_size(x: Tensor, *shape: Any) -> Tensor:
+    """Undo a broadcast: sum over the axes that `shape` lacks or has with length 1."""
+    if x.array.shape == shape[0]:
+        return x
+    target = shape_of(shape)
+    padded = (1,) * (x.ndim - len(target)) + target
+    if len(target) > x.ndim or builtins.any(want not in (1, have) for want, have in zip(padded, x.shape, strict=True)):
+        raise ValueError(f"cannot sum shape {x.shape} to {target}, which does not broadcast to it")
+    axes = tuple(axis for axis, length in enumerate(x.shape) if length != padded[axis])
+    return _sum(widened(x), axes=axes, shape=target).to(x.dtype)
+
+
+@numpy_keywords
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """sum(x) / M along `dim`, where M counts the values summed."""
+    (x,) = float_type(x)
+    return (sum(widened(x), dim, keepdim) / _count(x, dim)).to(x.dtype)
+
+
+@numpy_keywords
+def var(
+    x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Tensor:
+    """sum((x - mean(x))^2) / (M - correction) along `dim`. The correction is 1 if `unbiased`, otherwise 0."""
+    if isinstance(dim, bool):  # PyTorch's var(unbiased)
+        return var(x, None, dim, keepdim)
+    (x,) = float_type(x)
+    divisor = builtins.max(_count(x, dim) - (unbiased if correction is None else correction), 0)
+    centered = widened(x) - mean(widened(x), dim, keepdim=True)
+    return (sum(centered * centered, dim, keepdim) / divisor).to(x.dtype)
+
+
+@numpy_keywords
+def std(
+    x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Tensor:
+    """sqrt(var(x)) along `dim`, with slope 0 where it is 0."""
+    return _root(var(x, dim, unbiased, keepdim, correction=correction), 2)
+
+
+@numpy_keywords
+def norm(x: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """sum(|x|^p)^(1/p) along `dim`, or max |x| for p = inf. The slope is 0 where it is 0."""
+    p = 2 if p == "fro" else p
+    if isinstance(p, str) or p <= 0:
+        raise ValueError(f'norm needs a positive p or "fro", got {p!r}')
+    if p == math.inf:
+        return amax(x.abs(), dim, keepdim)
+    (x,) = float_type(x)
+    wide = widened(x)
+    return _root(sum(wide * wide if p == 2 else wide.abs() ** p, dim, keepdim), p).to(x.dtype)
+
+
+def _root(x: Tensor, degree: float) -> Tensor:
+    zero = x == 0  # the root's slope is infinite there, and would turn a gradient of 0 into NaN
+    return where(zero, 0, where(zero, 1, x) ** (1 / degree))
+
+
+@primitive()
+def _extreme(x: Array, *, axes: Shape, largest: bool) -> Array:
+    return x.max(axes, keepdims=True) if largest else x.min(axes, keepdims=True)
+
+
+@_extreme.gradient("x")
+def _(dy: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
+    ties = (x == y) | x.isnan()
+    return where(ties, dy / sum(ties, axes, keepdim=True), 0)
+
+
+@numpy_keywords
+def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest value along `dim`. Ties share the gradient equally."""
+    axes = axes_of(dim, x.ndim)
+    return _extreme(x, axes=axes, largest=True).view(_reduced(x.shape, axes, keepdim))
+
+
+@numpy_keywords
+def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The smallest value along `dim`. Ties share the gradient equally."""
+    axes = axes_of(dim, x.ndim)
+    return _extreme(x, axes=axes, largest=False).view(_reduced(x.shape, axes, keepdim))
+
+
+@primitive(float_type)
+def _log_softmax(x: Array, *, axes: Shape) -> Array:
+    xp = array_module(x)
+    shifted = x - x.max(axes, keepdims=True)  # keeps exp from overflowing
+    return shifted - xp.log(sum_over(xp.exp(shifted), axes=axes))
+
+
+@_log_softmax.gradient("x")
+def _(dy: Tensor, y: Tensor, axes: Shape) -> Tensor:
+    return dy - y.exp() * sum(dy, axes, keepdim=True)  # exp(y) is softmax(x)
+
+
+@numpy_keywords
+def log_softmax(x: Tensor, dim: int) -> Tensor:
+    """x - log(sum(exp(x))) along `dim`. float16 gives float32."""
+    return _log_softmax(widened(x), axes=axes_of(dim, x.ndim))
+
+
+@numpy_keywords
+def softmax(x: Tensor, dim: int) -> Tensor:
+    """exp(x) / sum(exp(x)) along `dim`. float16 gives float32."""
+    return log_softmax(x, dim).exp()
+
+
+@numpy_keywords
+def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    """log(sum(exp(x))) along `dim`, without overflow."""
+    peak = amax(x.detach(), dim, keepdim=True)
+    peak = where(peak.isfinite(), peak, 0)  # an infinite peak would give inf - inf
+    total = sum((x - peak).exp(), dim, keepdim)
+    return total.log() + peak.view(total.shape)
+
+
+@numpy_keywords
+def any(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether any value along `dim` is nonzero."""
+    return core.Tensor(x.array.any(axes_of(dim, x.ndim), keepdims=keepdim))
+
+
+@numpy_keywords
+def all(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether every value along `dim` is nonzero."""
+    return core.Tensor(x.array.all(axes_of(dim, x.ndim), keepdims=keepdim))

@@ -1,0 +1,226 @@
+"""Ops that rearrange, join, copy or convert values without changing them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.backend.device import Array, array_module, move
+from minidl.backend.seam import kernel
+from minidl.tensor import core
+from minidl.tensor.arguments import Dims, Shape, axes_of, axis_of, numpy_keywords, shape_of
+from minidl.tensor.dtypes import common_type
+from minidl.tensor.primitive import arrays_of, needs_recording, primitive, record
+from minidl.tensor.storage import link
+from minidl.tensor.tape import Node
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+
+@primitive()
+@kernel
+def _copy(x: Array, *, dtype: np.dtype) -> Array:
+    return x.astype(dtype, order="C")
+
+
+@_copy.gradient("x")
+def _(dy: Tensor) -> Tensor:
+    return dy
+
+
+def clone(x: Tensor) -> Tensor:
+    """A copy with memory of its own, which stays on the tape."""
+    return _copy(x, dtype=x.dtype)
+
+
+@primitive()
+@kernel
+def cast(x: Array, *, dtype: np.dtype) -> Array:
+    return x.astype(dtype)
+
+
+@cast.gradient("x")
+def _(dy: Tensor) -> Tensor:
+    return dy  # the engine casts every gradient to its input's dtype
+
+
+@primitive()
+def transfer(x: Array, *, source: str, target: str) -> Array:
+    return move(x, target)
+
+
+@transfer.gradient("x")
+def _(dy: Tensor, source: str) -> Tensor:
+    return dy.to(source)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """x itself if it is laid out row by row, otherwise such a copy."""
+    return x if x.array.flags.c_contiguous and x._storage.row_major else clone(x)
+
+
+@primitive()
+@kernel
+def _reshape(x: Array, *, shape: Shape) -> Array:
+    return x.reshape(shape)
+
+
+@_reshape.gradient("x")
+def _(dy: Tensor, shapes: list[Shape]) -> Tensor:
+    return _reshape(dy, shape=shapes[0])
+
+
+def view(x: Tensor, *shape: Any) -> Tensor:
+    """The same memory under a new shape, in which one length may be -1.
+
+    Where the order in memory forces a copy, in-place writes are refused while both tensors live.
+    """
+    y = _reshape(x, shape=shape_of(shape))
+    if y._storage is not x._storage:
+        link(y, x, copied=True)
+    return y
+
+
+def reshape(x: Tensor, *shape: Any) -> Tensor:
+    """The same values under a new shape, in which one length may be -1. It is a view if it can be."""
+    y = _reshape(x, shape=shape_of(shape))
+    storage = x._storage
+    if not (storage.row_major if storage.sharers is not None else x.array.flags.c_contiguous):
+        link(y, x, copied=True)  # a kernel chose the layout, so whether this copies is not what the user expects
+    return y
+
+
+def view_as(x: Tensor, other: Tensor) -> Tensor:
+    """A view of x with the shape of `other`."""
+    return view(x, other.shape)
+
+
+def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the axes from `start_dim` to `end_dim`, both included, into one."""
+    start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
+    if start >= stop:
+        raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim} in shape {x.shape}")
+    return reshape(x, *x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+
+
+@numpy_keywords
+def squeeze(x: Tensor, dim: Dims = None) -> Tensor:
+    """Drop the axes of length 1, or those of them in `dim`."""
+    axes = axes_of(dim, x.ndim)
+    return view(x, [length for axis, length in enumerate(x.shape) if length != 1 or axis not in axes])
+
+
+@numpy_keywords
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    """Insert an axis of length 1 at `dim`."""
+    axis = axis_of(dim, x.ndim + 1)
+    return view(x, *x.shape[:axis], 1, *x.shape[axis:])
+
+
+@primitive()
+def _permute(x: Array, *, order: Shape) -> Array:
+    return x.transpose(order)
+
+
+@_permute.gradient("x")
+def _(dy: Tensor, order: Shape) -> Tensor:
+    return _permute(dy, order=tuple(order.index(axis) for axis in range(len(order))))
+
+
+def permute(x: Tensor, *dims: Any) -> Tensor:
+    """A view whose axis i is axis dims[i] of x."""
+    return _permute(x, order=tuple(axis_of(dim, x.ndim) for dim in shape_of(dims)))
+
+
+def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
+    """A view with two axes swapped."""
+    first, second = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
+    return _permute(x, order=tuple({first: second, second: first}.get(axis, axis) for axis in range(x.ndim)))
+
+
+@primitive()
+def _expand(x: Array, *, shape: Shape) -> Array:
+    return array_module(x).broadcast_to(x, shape)
+
+
+@_expand.gradient("x")
+def _(dy: Tensor) -> Tensor:
+    return dy  # the engine sums it back
+
+
+def expand(x: Tensor, *shape: Any) -> Tensor:
+    """A view that repeats the axes of length 1. A length of -1 keeps that axis as it is."""
+    lengths = shape_of(shape)
+    own = (1,) * (len(lengths) - x.ndim) + x.shape
+    return _expand(x, shape=tuple(old if new == -1 else new for old, new in zip(own, lengths, strict=False)))
+
+
+def expand_as(x: Tensor, other: Tensor) -> Tensor:
+    """x expanded to the shape of `other`."""
+    return expand(x, other.shape)
+
+
+def flip(x: Tensor, dims: int | Sequence[int], *more_dims: int) -> Tensor:
+    """A copy with the order reversed along `dims`."""
+    axes = axes_of(shape_of([dims, *more_dims]), x.ndim)
+    return clone(x[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim))])
+
+
+@numpy_keywords
+def split(x: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of x cut along `dim` into the given lengths, or into runs of one length and a shorter last one."""
+    axis = axis_of(dim, x.ndim)
+    length = x.shape[axis]
+    if isinstance(split_size, Sequence):
+        if sum(split_size) != length:
+            raise ValueError(f"split: the sizes {list(split_size)} must add up to {length}, the length of dim {dim}")
+        edges = [0, *itertools.accumulate(split_size)]
+    else:
+        edges = [*range(0, length, split_size), length]
+    return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in itertools.pairwise(edges))
+
+
+@numpy_keywords
+def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """At most `chunks` views of x, each ceil(length / chunks) long but for the last."""
+    return split(x, math.ceil(x.size(dim) / chunks), dim)
+
+
+@numpy_keywords
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors along `dim`. Their other lengths must agree."""
+    if isinstance(tensors, core.Tensor) or not tensors:
+        raise ValueError("cat needs a list or tuple of at least one tensor")
+    parts = common_type(*tensors)
+    parts = [part for part in parts if part.shape != (0,)] or parts  # an empty start to append to fits any shape
+    arrays, axis = arrays_of("cat", parts), axis_of(dim, parts[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1 or not arrays[0].ndim:
+        raise ValueError(f"cannot join shapes {[x.shape for x in arrays]} along dim {dim}: the other axes must agree")
+    lengths = [x.shape[axis] for x in arrays]
+
+    def rule(node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
+        return split(dy, lengths, axis)
+
+    # Recorded by hand, since the number of inputs varies.
+    joined = core.Tensor(array_module(arrays[0]).concatenate(arrays, axis))
+    return record("cat", joined, parts, {"dim": axis}, rule if needs_recording(parts) else None)
+
+
+@numpy_keywords
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis `dim`."""
+    if len({x.shape for x in tensors}) > 1:
+        raise ValueError(f"stack needs tensors of one shape, got {[x.shape for x in tensors]}")
+    return cat([unsqueeze(x, dim) for x in tensors], dim)
+
+
+def tril(x: Tensor, diagonal: int = 0) -> Tensor:
+    """x with zeros above the given diagonal of its last two axes."""
+    if x.ndim < 2:
+        raise ValueError(f"tril needs a matrix or a batch of them, got shape {x.shape}")
+    return x.masked_fill(core.Tensor(~x.device.xp.tri(*x.shape[-2:], diagonal, dtype=bool)), 0)
