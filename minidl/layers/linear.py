@@ -1,0 +1,57 @@
+"""The dense layer, and the layers that only pass values on."""
+
+from typing import Any
+
+from minidl.layers import init
+from minidl.layers.module import Module, Parameter
+from minidl.tensor import Tensor
+from minidl.tensor.creation import empty
+from minidl.tensor.dtypes import product_type
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias: (..., in) -> (..., out), with weight (out, in) and bias (out,)."""
+    input, weight = product_type("linear", input, weight)
+    if input.shape[-1:] != weight.shape[-1:]:
+        raise ValueError(
+            f"this linear layer takes {weight.shape[-1]} features on the last axis, but the input has shape "
+            f"{input.shape}. Flatten the input, or change in_features."
+        )
+    output = input @ weight.T
+    return output if bias is None else output + bias.to(output.dtype)
+
+
+class Linear(Module):
+    """x @ weight.T + bias: (..., in_features) -> (..., out_features)."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = Parameter(empty(out_features, in_features))
+        self.bias = Parameter(empty(out_features)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init._default_(self.weight, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Flatten(Module):
+    """Merges the axes from `start_dim` to `end_dim`: by default (N, ...) -> (N, features)."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        return Tensor.flatten(x, self.start_dim, self.end_dim)
+
+
+class Identity(Module):
+    """Returns its input. It takes any arguments, so that it can stand in for another layer's class."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, x: Any) -> Any:
+        return x

@@ -1,0 +1,286 @@
+"""Module: a function with parameters. What it holds is simply its attributes."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from minidl.tensor import Tensor
+from minidl.tensor.dtypes import float16, float32, float64
+from minidl.tensor.hooks import Handle
+from minidl.tensor.modes import no_grad, observer
+from minidl.tensor.storage import link
+
+
+class Parameter(Tensor):
+    """A tensor that is trained: as an attribute of a Module, it is listed by `parameters()`."""
+
+    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
+        if not isinstance(data, Tensor):
+            raise TypeError(f"Parameter needs a Tensor, got {type(data).__name__}. Wrap it with minidl.tensor(...).")
+        super().__init__(data.array, requires_grad)
+        link(self, data, detached=True)
+
+
+class UnmatchedKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """Subclass it, set layers and parameters as attributes, and write `forward`.
+
+    Layers and parameters in plain lists, tuples and dicts count too, under names such as "blocks.0.weight".
+    """
+
+    training: bool
+    _buffer_is_saved: dict[str, bool]
+    _hooks: dict[str, dict[int, Callable[..., Any]]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)  # set up here, so that a forgotten super().__init__() does no harm
+        vars(module).update(training=True, _buffer_is_saved={}, _hooks={"pre": {}, "forward": {}, "backward": {}})
+        return module
+
+    def __init__(self) -> None:
+        pass
+
+    def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a method named forward")
+
+    forward: Callable[..., Any] = _missing_forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if watcher := observer.get():
+            return watcher.call_layer(self, lambda: self._call_with_hooks(args, kwargs))
+        return self._call_with_hooks(args, kwargs)
+
+    def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for hook in list(self._hooks["pre"].values()):
+            if (changed := hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        output = self.forward(*args, **kwargs)
+        for hook in list(self._hooks["forward"].values()):
+            if (changed := hook(self, args, output)) is not None:
+                output = changed
+        return output
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> Handle:
+        """Call `hook(module, args)` before each forward pass. What it returns replaces the arguments."""
+        return Handle(self._hooks["pre"], hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> Handle:
+        """Call `hook(module, args, output)` after each forward pass. What it returns replaces the output."""
+        return Handle(self._hooks["forward"], hook)
+
+    def _has_hooks(self) -> bool:
+        return any(self._hooks.values())
+
+    # What it holds
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter):
+            self._buffer_is_saved.pop(name, None)
+        elif value is not None and isinstance(vars(self).get(name), Parameter):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its place would not be "
+                f"trained. Assign nn.Parameter(...), or keep the parameter and call {name}.data.copy_(...)."
+            )
+        elif name in self._buffer_is_saved and not (value is None or isinstance(value, Tensor)):
+            raise TypeError(f"the buffer {type(self).__name__}.{name} takes a Tensor or None, not {value!r}")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._buffer_is_saved.pop(name, None)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Hold state that is not trained. It moves with the module, and is saved with it if `persistent`."""
+        self._buffer_is_saved[name] = persistent
+        setattr(self, name, tensor)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        setattr(self, name, param)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        if not (module is None or isinstance(module, Module)):
+            raise TypeError(f"{type(self).__name__} holds Modules such as nn.ReLU(), but got {module!r}")
+        setattr(self, name, module)
+
+    def _members(self, kind: type) -> list[tuple[str, Any]]:
+        """The attributes of this kind, then any others in plain containers."""
+        attributes = vars(self).items()
+        direct = [(name, value) for name, value in attributes if isinstance(value, kind)]
+        contained = [
+            pair
+            for name, value in attributes
+            if isinstance(value, list | tuple | dict) and name not in ("_hooks", "_buffer_is_saved")
+            for pair in _contents(name, value, kind)
+        ]
+        if not contained:
+            return direct
+        known = _directly_held(self)  # a list that only points at layers held elsewhere adds no names
+        return direct + [(name, value) for name, value in contained if id(value) not in known]
+
+    def _walk(self, prefix: str = "", ancestors: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Every module under each of its names, as prefixes such as "body.0."."""
+        yield prefix, self
+        for name, child in self._members(Module):
+            if child is not self and child not in ancestors:
+                yield from child._walk(f"{prefix}{name}.", (*ancestors, self))
+
+    def _own_buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, vars(self)[name]) for name in self._buffer_is_saved if vars(self)[name] is not None]
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _once_each(iter(self._members(Module)))
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        return _once_each((prefix[:-1], module) for prefix, module in self._walk())
+
+    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        owners = self._walk() if recurse else [("", self)]
+        return _once_each((prefix + name, p) for prefix, owner in owners for name, p in owner._members(Parameter))
+
+    def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        owners = self._walk() if recurse else [("", self)]
+        return _once_each((prefix + name, b) for prefix, owner in owners for name, b in owner._own_buffers())
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Every parameter once, even one that is tied between layers."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    # Changing all of it
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on every module in this one, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode that dropout and batch statistics go by, here and in every child."""
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            parameter._clear_grad(set_to_none)
+
+    @no_grad()
+    def to(self, *targets: Any, **keywords: Any) -> Self:
+        """Move parameters, gradients and buffers to a device, or the floating-point ones to a dtype, in place."""
+        for tensor in [*self.parameters(), *self.buffers()]:
+            moved = tensor.to(*targets, **keywords)
+            if not tensor.is_leaf:  # a buffer that was assigned a computed value
+                tensor._node = None
+            tensor.data = moved if tensor.is_floating_point() else tensor.to(moved.device)
+            tensor.grad = None if tensor.grad is None else tensor.grad.to(tensor)
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
+
+    def half(self) -> Self:
+        return self.to(float16)
+
+    def float(self) -> Self:
+        return self.to(float32)
+
+    def double(self) -> Self:
+        return self.to(float64)
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Parameters and persistent buffers by name. They share the module's memory: deep-copy for a snapshot."""
+        state = {}
+        for prefix, owner in self._walk():
+            buffers = [(name, buffer) for name, buffer in owner._own_buffers() if owner._buffer_is_saved[name]]
+            state.update({prefix + name: tensor.detach() for name, tensor in owner._members(Parameter) + buffers})
+        return state
+
+    @no_grad()
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
+        """Copy values in by name. If anything does not fit, nothing is changed."""
+        own = self.state_dict()
+        unmatched = UnmatchedKeys([k for k in own if k not in state_dict], [k for k in state_dict if k not in own])
+        shapes = {key: getattr(state_dict[key], "shape", None) for key in own if key in state_dict}
+        faults = [f"{k} has shape {own[k].shape} here, not {got}" for k, got in shapes.items() if got != own[k].shape]
+        if strict and any(unmatched):
+            faults.append(f"missing keys {unmatched[0]}, unexpected keys {unmatched[1]} (strict=False skips those)")
+        if faults:
+            raise RuntimeError(f"the state does not fit this {type(self).__name__}: {'; '.join(faults)}")
+        for key in shapes:
+            own[key].copy_(state_dict[key])
+        return unmatched
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows: by default, the attributes that are numbers, strings or tuples of them."""
+        return ", ".join(
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if name != "training" and not name.startswith("_") and _is_setting(value)
+        )
+
+    def __repr__(self) -> str:
+        children = [f"({name}): {child!r}" for name, child in self._members(Module)]
+        if not children:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        body = "\n".join(filter(None, [self.extra_repr(), *children]))
+        return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
+
+
+def _is_setting(value: Any) -> bool:
+    return all(isinstance(item, int | float | str) for item in (value if isinstance(value, tuple) else [value]))
+
+
+def _contents(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]]:
+    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+        if isinstance(value, kind):
+            yield f"{name}.{key}", value
+        elif isinstance(value, list | tuple | dict):
+            yield from _contents(f"{name}.{key}", value, kind)
+
+
+def _directly_held(module: Module) -> set[int]:
+    """The ids of all that can be reached from `module` through attributes alone."""
+    held, frontier = {id(module)}, [module]
+    while frontier:
+        for value in vars(frontier.pop()).values():
+            if isinstance(value, Module) and id(value) not in held:
+                frontier.append(value)
+            held.add(id(value))
+    return held
+
+
+def _once_each(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, value in pairs:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield name, value

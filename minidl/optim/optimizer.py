@@ -1,0 +1,106 @@
+"""What optimizers share: groups of parameters with their settings, and the state kept for each parameter."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from minidl.backend.device import Array
+from minidl.tensor import Tensor
+from minidl.tensor.creation import zeros
+from minidl.tensor.modes import enable_grad
+from minidl.tensor.storage import writable
+
+
+class Optimizer:
+    """Takes parameters, or dicts that each hold "params" and settings of their own. Subclasses write `_update`."""
+
+    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+        self.defaults = defaults
+        self.param_groups: list[dict[str, Any]] = []
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes a list of parameters: write [w], or model.parameters()")
+        items = list(params)
+        for group in items if items and isinstance(items[0], dict) else [{"params": items}]:
+            self.add_param_group(group)
+        if not self._parameters():
+            raise ValueError(
+                "the optimizer got no parameters. model.parameters() is a generator and can be used only once: "
+                "call it again, or keep list(model.parameters())."
+            )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        params = [given] if isinstance(given, Tensor) else list(given)
+        if not all(isinstance(p, Tensor) and p.is_leaf for p in params):
+            raise TypeError("only leaf tensors can be optimized. Make one with nn.Parameter(t.detach()).")
+        everything = self._parameters() + params
+        if len(set(everything)) < len(everything):
+            raise ValueError("a parameter is listed twice and would be stepped twice; list each once")
+        group: dict[str, Any] = self.defaults | param_group | {"params": params}
+        for name in ("lr", "eps", "momentum", "weight_decay"):
+            if not group.get(name, 0) >= 0:
+                raise ValueError(f"{name} must be 0 or more, got {group[name]}")
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients, which otherwise add up over backward passes."""
+        for parameter in self._parameters():
+            parameter._clear_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. `closure`, if given, is called first and its result returned."""
+        with enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                self._update(params, [writable(p) for p in params], [p.grad.array for p in params], group)
+        return loss
+
+    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], group: dict[str, Any]) -> None:
+        """Change `weights`, the arrays of `params`, in place."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method named step")
+
+    def _state_arrays(self, params: list[Tensor], name: str) -> list[Array]:
+        """Each parameter's state of this name, which starts as zeros. "step" is one number; the rest match it."""
+        for p in params:
+            if name not in self.state[p]:
+                self.state[p][name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
+        return [self.state[p][name].array for p in params]
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and settings, with parameters numbered in order. The tensors are shared, not copied."""
+        numbers = {p: number for number, p in enumerate(self._parameters())}
+        return {
+            "state": {number: dict(self.state[p]) for p, number in numbers.items() if self.state.get(p)},
+            "param_groups": [group | {"params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take over a copy of a `state_dict()`. If it does not fit, nothing is changed."""
+        groups = state_dict["param_groups"]
+        saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
+        if saved_sizes != sizes:
+            raise ValueError(f"the state has groups of {saved_sizes} parameters, but this optimizer has {sizes}")
+        if missing := self.defaults.keys() - groups[0].keys():
+            raise ValueError(f"the state lacks {sorted(missing)}, so it is not from a {type(self).__name__} optimizer")
+        parameter_of = dict(zip((n for group in groups for n in group["params"]), self._parameters(), strict=True))
+        state = {
+            parameter_of[number]: {name: _fitted(name, value, parameter_of[number]) for name, value in entry.items()}
+            for number, entry in state_dict["state"].items()
+        }
+        self.state = defaultdict(dict, state)
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            group.update(copy.deepcopy(saved), params=group["params"])
+
+
+def _fitted(name: str, value: Any, parameter: Tensor) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    if value.ndim and value.shape != parameter.shape:
+        raise ValueError(f"the saved {name} has shape {value.shape}, but its parameter has {parameter.shape}")
+    return value.detach().to(parameter.device, None if name == "step" else parameter.dtype).clone()
