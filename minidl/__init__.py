@@ -1,13 +1,16 @@
 """minidl: a small autodiff training framework on NumPy or CuPy."""
 
 # ruff: noqa: F401
+import importlib as _importlib
 import sys as _sys
+from typing import Any as _Any
 
 from minidl import autograd, layers, optim
 from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
 from minidl.backend.threads import get_num_threads, set_num_threads
+from minidl.serialization import load, save
 from minidl.tensor import Tensor
 from minidl.tensor.creation import (
     arange,
@@ -44,12 +47,14 @@ from minidl.tensor.elementwise import (
     eq,
     erf,
     exp,
+    expm1,
     ge,
     gt,
     isfinite,
     isnan,
     le,
     log,
+    log1p,
     lt,
     masked_fill,
     maximum,
@@ -91,6 +96,23 @@ from minidl.tensor.shapes import (
 )
 
 __version__ = "0.1.0"
+
+# These load on first use, which keeps `import minidl` light.
+_LAZY_MODULES = ("compat", "cuda", "data", "explain", "lab", "training", "utils")
+_LAZY_NAMES = {"Tape": "explain", "detect_anomaly": "explain", "capture": "training.capture", "GradScaler": "optim"}
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"minidl.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(_importlib.import_module(f"minidl.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"minidl has no {name!r}. docs/pytorch.md lists what it has of PyTorch, and what is absent.")
+
+
+def __dir__() -> "list[str]":
+    return sorted({*globals(), *_LAZY_MODULES, *_LAZY_NAMES})
+
 
 # Without these aliases, `import minidl.nn.functional` would load a second copy of each module.
 for _name, _module in list(_sys.modules.items()):

@@ -1,12 +1,92 @@
-"""Activations. Each keeps its input's shape."""
+"""Activations. Each keeps its input's shape. With `inplace`, the input takes the result's place."""
 
-from minidl.layers.module import Module
-from minidl.tensor import Tensor
+import math
+from collections.abc import Callable
+
+from minidl.layers.module import Module, Parameter
+from minidl.tensor import Tensor, elementwise, reductions
+from minidl.tensor.arguments import checked
+from minidl.tensor.creation import full
+from minidl.tensor.elementwise import where
+from minidl.tensor.storage import update
 
 
+def _applied(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:
+    return update(input, formula) if inplace else formula(input)
+
+
+@checked
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)"""
-    return input.relu_() if inplace else Tensor.relu(input)
+    return _applied(elementwise.relu, input, inplace)
+
+
+@checked
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x if x > 0, otherwise negative_slope * x"""
+    return _applied(lambda x: where(x > 0, x, negative_slope * x), input, inplace)
+
+
+@checked
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """x if x > 0, otherwise weight * x. `weight` holds one slope, or one for each channel of (N, C, ...)."""
+    if weight.numel() != 1 and weight.shape != input.shape[1:2]:
+        raise ValueError(f"prelu needs one slope, or one for each channel of {input.shape}; got shape {weight.shape}")
+    slope = weight.view(()) if weight.numel() == 1 else weight.view(-1, *[1] * (input.ndim - 2))
+    return where(input > 0, input, slope * input)
+
+
+@checked
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x if x > 0, otherwise alpha * (e^x - 1)"""
+    # Without the clamp, the unused branch could overflow and turn its zero gradient into NaN.
+    return _applied(lambda x: where(x > 0, x, alpha * x.clamp(max=0).expm1()), input, inplace)
+
+
+@checked
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """x held between `min_val` and `max_val`, with slope 0 at both."""
+    return _applied(lambda x: where(x <= min_val, min_val, where(x >= max_val, max_val, x)), input, inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """min(max(x, 0), 6)"""
+    return hardtanh(input, 0, 6, inplace)
+
+
+@checked
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """x Φ(x), where Φ is the normal distribution function; approximate="tanh" estimates Φ (arXiv:1606.08415)."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
+    if approximate == "tanh":
+        return 0.5 * input * (1 + (math.sqrt(2 / math.pi) * (input + 0.044715 * input * input * input)).tanh())
+    return 0.5 * input * (1 + (input / math.sqrt(2)).erf())
+
+
+@checked
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * sigmoid(x)"""
+    return _applied(lambda x: x * x.sigmoid(), input, inplace)
+
+
+@checked
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * tanh(softplus(x))"""
+    return _applied(lambda x: x * elementwise.softplus(x).tanh(), input, inplace)
+
+
+@checked
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + e^(beta x)) / beta, or x itself where beta x > threshold."""
+    scaled = input * beta
+    return where(scaled > threshold, input, elementwise.softplus(scaled) / beta)
+
+
+@checked
+def logsigmoid(input: Tensor) -> Tensor:
+    """log(sigmoid(x)), without overflow."""
+    return -elementwise.softplus(-input)
 
 
 class ReLU(Module):
@@ -19,6 +99,101 @@ class ReLU(Module):
         return relu(x, self.inplace)
 
 
+class ReLU6(Module):
+    """min(max(x, 0), 6)"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return relu6(x, self.inplace)
+
+
+class LeakyReLU(Module):
+    """x if x > 0, otherwise negative_slope * x"""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope, self.inplace = negative_slope, inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return leaky_relu(x, self.negative_slope, self.inplace)
+
+
+class PReLU(Module):
+    """A leaky ReLU that learns its slope: one in all, or one for each channel (arXiv:1502.01852)."""
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.num_parameters = num_parameters
+        self.weight = Parameter(full((num_parameters,), float(init)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return prelu(x, self.weight)
+
+
+class ELU(Module):
+    """x if x > 0, otherwise alpha * (e^x - 1)"""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return elu(x, self.alpha, self.inplace)
+
+
+class GELU(Module):
+    """x Φ(x), where Φ is the normal distribution function."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gelu(x, self.approximate)
+
+
+class SiLU(Module):
+    """x * sigmoid(x)"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return silu(x, self.inplace)
+
+
+class Mish(Module):
+    """x * tanh(softplus(x))"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return mish(x, self.inplace)
+
+
+class Softplus(Module):
+    """log(1 + e^(beta x)) / beta"""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, x: Tensor) -> Tensor:
+        return softplus(x, self.beta, self.threshold)
+
+
+class Tanh(Module):
+    """(e^x - e^-x) / (e^x + e^-x)"""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return elementwise.tanh(x)
+
+
+class Sigmoid(Module):
+    """1 / (1 + e^-x)"""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return elementwise.sigmoid(x)
+
+
 class Softmax(Module):
     """exp(x) / sum(exp(x)) along `dim`."""
 
@@ -26,7 +201,7 @@ class Softmax(Module):
         self.dim = dim
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.softmax(self.dim)
+        return reductions.softmax(x, self.dim)
 
 
 class LogSoftmax(Module):
@@ -36,4 +211,4 @@ class LogSoftmax(Module):
         self.dim = dim
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.log_softmax(self.dim)
+        return reductions.log_softmax(x, self.dim)

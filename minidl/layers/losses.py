@@ -3,11 +3,13 @@
 from minidl.backend.checks import refuse_where
 from minidl.layers.module import Module
 from minidl.tensor import Tensor
+from minidl.tensor.arguments import checked
 from minidl.tensor.elementwise import where
 from minidl.tensor.fused import fusable
 from minidl.tensor.primitive import arrays_of
 
 
+@checked
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -30,6 +32,7 @@ def cross_entropy(
     )
 
 
+@checked
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:

@@ -1,30 +1,45 @@
 """The several ways in which callers spell axes and sizes, each brought to one form."""
 
 import functools
+import inspect
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from minidl.backend.seam import Function
+from minidl.tensor import core
 
 Dims: TypeAlias = int | Sequence[int] | None
 Pair: TypeAlias = int | Sequence[int]
 Shape: TypeAlias = tuple[int, ...]
 
-_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "input": "x", "x": "input"}
 
 
-def numpy_keywords(function: Function) -> Function:
-    """Accept `axis` and `keepdims` beside `dim` and `keepdim`."""
+def checked(function: Function) -> Function:
+    """For public functions: parameters annotated `Tensor` must get one, and `axis` and `keepdims` are accepted."""
+    parameters = inspect.signature(function).parameters
+    aliases = {alias: name for alias, name in _SPELLINGS.items() if name in parameters and alias not in parameters}
+    kinds = {name: re.sub(r"\w+\.|<class '|'>", "", str(p.annotation)) for name, p in parameters.items()}
+    tensors = [(i, name, kind) for i, (name, kind) in enumerate(kinds.items()) if kind in ("Tensor", "Tensor | None")]
 
     @functools.wraps(function)
-    def translated(*args: Any, **keywords: Any) -> Any:
-        renamed = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
-        if len(renamed) < len(keywords):
-            raise TypeError(f"{function.__name__} got two spellings of one argument in {list(keywords)}; pass one")
-        return function(*args, **renamed)
+    def call(*args: Any, **keywords: Any) -> Any:
+        for alias in aliases.keys() & keywords.keys() if keywords else ():
+            if aliases[alias] in keywords:
+                raise TypeError(f"{function.__name__} got both {alias} and {aliases[alias]}; pass one")
+            keywords[aliases[alias]] = keywords.pop(alias)
+        for i, name, kind in tensors:
+            value = args[i] if i < len(args) else keywords.get(name)
+            if not isinstance(value, core.Tensor) and (value is not None or kind == "Tensor"):
+                raise TypeError(
+                    f"{function.__name__} needs a Tensor for {name}, got {type(value).__name__}. "
+                    "Wrap arrays and lists with minidl.tensor(...)."
+                )
+        return function(*args, **keywords)
 
-    return translated  # type: ignore[return-value]
+    return call  # type: ignore[return-value]
 
 
 def axis_of(dim: int, ndim: int) -> int:

@@ -15,7 +15,7 @@ from minidl.tensor import creation, dtypes, elementwise, indexing, numpy_interop
 from minidl.tensor.arguments import Shape, axis_of, shape_of
 from minidl.tensor.dtypes import Operand
 from minidl.tensor.hooks import Handle
-from minidl.tensor.modes import grad_mode
+from minidl.tensor.modes import grad_mode, tape_exits
 from minidl.tensor.storage import Storage, link, update
 from minidl.tensor.tape import Node, backward_steps
 
@@ -124,7 +124,7 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """The same memory, off the tape."""
-        detached = Tensor(self.array)
+        detached = Tensor(self._off_tape())
         link(detached, self, detached=True)
         return detached
 
@@ -155,6 +155,11 @@ class Tensor:
 
     def _clear_grad(self, set_to_none: builtins.bool) -> None:
         self._grad = None if set_to_none or self._grad is None else self._grad.detach().zero_()
+
+    def _off_tape(self) -> Array:
+        if self._node is not None and (exits := tape_exits.get()) is not None:
+            exits.append(self)
+        return self.array
 
     def _recorded_node(self, purpose: str) -> Node:
         if self._node is None:
@@ -199,10 +204,10 @@ class Tensor:
         """The one value, as a Python number."""
         if self.numel() != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one number; reduce it, as with sum() or any()")
-        return move(self.array, CPU).item()
+        return move(self._off_tape(), CPU).item()
 
     def tolist(self) -> Any:
-        return move(self.array, CPU).tolist()
+        return move(self._off_tape(), CPU).tolist()
 
     numpy = numpy_interop.to_numpy
 
@@ -284,6 +289,8 @@ class Tensor:
 
     exp = elementwise.exp
     log = elementwise.log
+    expm1 = elementwise.expm1
+    log1p = elementwise.log1p
     sqrt = elementwise.sqrt
     rsqrt = elementwise.rsqrt
     square = elementwise.square

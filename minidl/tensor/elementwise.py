@@ -136,6 +136,28 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 
 
 @primitive(float_type)
+def expm1(x: Array) -> Array:
+    """e ** x - 1, exact also near 0."""
+    return array_module(x).expm1(x)
+
+
+@expm1.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * exp(x)
+
+
+@primitive(float_type)
+def log1p(x: Array) -> Array:
+    """log(1 + x), exact also near 0."""
+    return array_module(x).log1p(x)
+
+
+@log1p.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy / (1 + x)
+
+
+@primitive(float_type)
 def sqrt(x: Array) -> Array:
     """x ** 0.5"""
     return array_module(x).sqrt(x)

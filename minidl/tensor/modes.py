@@ -30,6 +30,7 @@ class Observer(Protocol):
 grad_mode = ContextVar("grad_mode", default=True)
 autocast_mode = ContextVar("autocast_mode", default=False)
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+tape_exits: ContextVar[list[Tensor] | None] = ContextVar("tape_exits", default=None)  # collects what is detached
 
 
 @contextmanager

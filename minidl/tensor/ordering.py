@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minidl.tensor import core
-from minidl.tensor.arguments import axis_of, numpy_keywords
+from minidl.tensor.arguments import axis_of, checked
 from minidl.tensor.elementwise import maximum, minimum
 from minidl.tensor.indexing import gather
 from minidl.tensor.reductions import amax, amin
@@ -19,19 +19,19 @@ class Ranked(NamedTuple):
     indices: Tensor
 
 
-@numpy_keywords
+@checked
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first largest value along `dim`, or in the flattened tensor."""
     return core.Tensor(x.array.argmax(None if dim is None else axis_of(dim, x.ndim), keepdims=keepdim))
 
 
-@numpy_keywords
+@checked
 def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first smallest value along `dim`, or in the flattened tensor."""
     return core.Tensor(x.array.argmin(None if dim is None else axis_of(dim, x.ndim), keepdims=keepdim))
 
 
-@numpy_keywords
+@checked
 def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest value; or (values, indices) along `dim`; or, given a second tensor, their `maximum`."""
     if isinstance(dim, core.Tensor):
@@ -39,7 +39,7 @@ def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
     return amax(x, None, keepdim) if dim is None else _pick(x, dim, argmax(x, dim, keepdim=True), keepdim)
 
 
-@numpy_keywords
+@checked
 def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest value; or (values, indices) along `dim`; or, given a second tensor, their `minimum`."""
     if isinstance(dim, core.Tensor):
@@ -47,7 +47,7 @@ def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
     return amin(x, None, keepdim) if dim is None else _pick(x, dim, argmin(x, dim, keepdim=True), keepdim)
 
 
-@numpy_keywords
+@checked
 def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     """The positions that sort x along `dim`. Equal values keep their order."""
     xp, axis = x.device.xp, axis_of(dim, x.ndim)
@@ -57,13 +57,13 @@ def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     return core.Tensor(x.shape[axis] - 1 - xp.flip(from_the_end, axis))
 
 
-@numpy_keywords
+@checked
 def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Ranked:
     """(values, indices) of x sorted along `dim`."""
     return _pick(x, dim, argsort(x, dim, descending))
 
 
-@numpy_keywords
+@checked
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
     """(values, indices) of the k largest or smallest values along `dim`. They come in order even if not `sorted`."""
     if not 0 <= k <= x.size(dim):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from minidl.backend.device import Array, array_module
 from minidl.backend.seam import kernel
 from minidl.tensor import core
-from minidl.tensor.arguments import Dims, Shape, axes_of, numpy_keywords, shape_of
+from minidl.tensor.arguments import Dims, Shape, axes_of, checked, shape_of
 from minidl.tensor.dtypes import float_type, int64, widened
 from minidl.tensor.elementwise import where
 from minidl.tensor.primitive import primitive
@@ -46,7 +46,7 @@ def _count(x: Tensor, dim: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim))
 
 
-@numpy_keywords
+@checked
 def sum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The sum along `dim`. Booleans and integers are summed as int64."""
     axes, dtype = axes_of(dim, x.ndim), x.dtype if x.is_floating_point() else int64
@@ -65,14 +65,14 @@ def sum_to_size(x: Tensor, *shape: Any) -> Tensor:
     return _sum(widened(x), axes=axes, shape=target).to(x.dtype)
 
 
-@numpy_keywords
+@checked
 def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """sum(x) / M along `dim`, where M counts the values summed."""
     (x,) = float_type(x)
     return (sum(widened(x), dim, keepdim) / _count(x, dim)).to(x.dtype)
 
 
-@numpy_keywords
+@checked
 def var(
     x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
@@ -85,7 +85,7 @@ def var(
     return (sum(centered * centered, dim, keepdim) / divisor).to(x.dtype)
 
 
-@numpy_keywords
+@checked
 def std(
     x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
@@ -93,7 +93,7 @@ def std(
     return _root(var(x, dim, unbiased, keepdim, correction=correction), 2)
 
 
-@numpy_keywords
+@checked
 def norm(x: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """sum(|x|^p)^(1/p) along `dim`, or max |x| for p = inf. The slope is 0 where it is 0."""
     p = 2 if p == "fro" else p
@@ -122,14 +122,14 @@ def _(dy: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
     return where(ties, dy / sum(ties, axes, keepdim=True), 0)
 
 
-@numpy_keywords
+@checked
 def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest value along `dim`. Ties share the gradient equally."""
     axes = axes_of(dim, x.ndim)
     return _extreme(x, axes=axes, largest=True).view(_reduced(x.shape, axes, keepdim))
 
 
-@numpy_keywords
+@checked
 def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The smallest value along `dim`. Ties share the gradient equally."""
     axes = axes_of(dim, x.ndim)
@@ -148,19 +148,19 @@ def _(dy: Tensor, y: Tensor, axes: Shape) -> Tensor:
     return dy - y.exp() * sum(dy, axes, keepdim=True)  # exp(y) is softmax(x)
 
 
-@numpy_keywords
+@checked
 def log_softmax(x: Tensor, dim: int) -> Tensor:
     """x - log(sum(exp(x))) along `dim`. float16 gives float32."""
     return _log_softmax(widened(x), axes=axes_of(dim, x.ndim))
 
 
-@numpy_keywords
+@checked
 def softmax(x: Tensor, dim: int) -> Tensor:
     """exp(x) / sum(exp(x)) along `dim`. float16 gives float32."""
     return log_softmax(x, dim).exp()
 
 
-@numpy_keywords
+@checked
 def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))) along `dim`, without overflow."""
     peak = amax(x.detach(), dim, keepdim=True)
@@ -169,13 +169,13 @@ def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return total.log() + peak.view(total.shape)
 
 
-@numpy_keywords
+@checked
 def any(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether any value along `dim` is nonzero."""
     return core.Tensor(x.array.any(axes_of(dim, x.ndim), keepdims=keepdim))
 
 
-@numpy_keywords
+@checked
 def all(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every value along `dim` is nonzero."""
     return core.Tensor(x.array.all(axes_of(dim, x.ndim), keepdims=keepdim))

@@ -12,7 +12,7 @@ import numpy as np
 from minidl.backend.device import Array, array_module, move
 from minidl.backend.seam import kernel
 from minidl.tensor import core
-from minidl.tensor.arguments import Dims, Shape, axes_of, axis_of, numpy_keywords, shape_of
+from minidl.tensor.arguments import Dims, Shape, axes_of, axis_of, checked, shape_of
 from minidl.tensor.dtypes import common_type
 from minidl.tensor.primitive import arrays_of, needs_recording, primitive, record
 from minidl.tensor.storage import link
@@ -108,14 +108,14 @@ def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(x, *x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
 
 
-@numpy_keywords
+@checked
 def squeeze(x: Tensor, dim: Dims = None) -> Tensor:
     """Drop the axes of length 1, or those of them in `dim`."""
     axes = axes_of(dim, x.ndim)
     return view(x, [length for axis, length in enumerate(x.shape) if length != 1 or axis not in axes])
 
 
-@numpy_keywords
+@checked
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
     """Insert an axis of length 1 at `dim`."""
     axis = axis_of(dim, x.ndim + 1)
@@ -171,7 +171,7 @@ def flip(x: Tensor, dims: int | Sequence[int], *more_dims: int) -> Tensor:
     return clone(x[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim))])
 
 
-@numpy_keywords
+@checked
 def split(x: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of x cut along `dim` into the given lengths, or into runs of one length and a shorter last one."""
     axis = axis_of(dim, x.ndim)
@@ -185,13 +185,13 @@ def split(x: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Ten
     return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in itertools.pairwise(edges))
 
 
-@numpy_keywords
+@checked
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` views of x, each ceil(length / chunks) long but for the last."""
     return split(x, math.ceil(x.size(dim) / chunks), dim)
 
 
-@numpy_keywords
+@checked
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along `dim`. Their other lengths must agree."""
     if isinstance(tensors, core.Tensor) or not tensors:
@@ -211,7 +211,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return record("cat", joined, parts, {"dim": axis}, rule if needs_recording(parts) else None)
 
 
-@numpy_keywords
+@checked
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis `dim`."""
     if len({x.shape for x in tensors}) > 1:

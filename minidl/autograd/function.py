@@ -1,0 +1,181 @@
+"""Function: an op with a backward pass that you write yourself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minidl.autograd.audit import Audit, holds_floats, refusing_derivatives
+from minidl.tensor import Tensor
+from minidl.tensor.modes import grad_mode, no_grad, observer, switched, tape_exits
+from minidl.tensor.primitive import needs_recording, record
+from minidl.tensor.shapes import cat
+from minidl.tensor.storage import Saved
+from minidl.tensor.tape import Node
+
+
+class Context:
+    """Carries values from `forward` to `backward`: saved tensors, and any attributes that you set."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._constant_outputs: tuple[Tensor, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `backward`, which finds them in `saved_tensors`."""
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *outputs: Tensor) -> None:
+        """Leave these outputs off the tape."""
+        self._constant_outputs = outputs
+
+
+class Function:
+    """Subclass it with the static methods `forward(ctx, *args)` and `backward(ctx, *output_gradients)`; call `apply`.
+
+    `backward` returns a gradient or None for each argument. Or write `forward(*args)` and
+    `setup_context(ctx, args, output)`. Second derivatives work if `backward` uses tensor ops on the inputs, outputs
+    and gradients; otherwise they raise.
+    """
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    setup_context: Callable[..., None] | None = None
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        """Run `forward` off the tape, and record it as one op."""
+        if not hasattr(cls, "forward"):
+            raise NotImplementedError(f"{cls.__name__} needs a static method named forward")
+        inputs = [x for x in args if isinstance(x, Tensor)]
+        ctx = Context(tuple(isinstance(x, Tensor) and x.requires_grad for x in args))
+        versions = [(x, x._storage.version) for x in inputs if x.requires_grad]
+        with no_grad(), switched(observer, None), switched(tape_exits, None):
+            result = cls.forward(ctx, *args) if cls.setup_context is None else cls.forward(*args)
+            if cls.setup_context is not None:
+                cls.setup_context(ctx, args, result)
+        results = result if isinstance(result, tuple) else (result,)
+        if not any(isinstance(y, Tensor) for y in results):
+            raise TypeError(f"{cls.__name__}.forward must return a Tensor or a tuple with one: use minidl.tensor(...)")
+        if not needs_recording(inputs):
+            return result
+        if any(x._storage.version != version for x, version in versions):
+            raise RuntimeError(
+                f"{cls.__name__}.forward wrote in place to an input that requires grad; clone() it first"
+            )
+
+        rule = _FunctionRule(cls, ctx, args, results)
+        outputs = list(results)
+        if rule.slots:
+            packed = _pack([results[i] for i in rule.slots], inputs)
+            for i, output in rule.unpack(record(cls.__name__, packed, inputs, {}, rule)).items():
+                outputs[i] = output
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+@no_grad()
+def _pack(outputs: list[Tensor], inputs: list[Tensor]) -> Tensor:
+    """A node has one value, so several outputs are recorded as one flat tensor, and then cut apart."""
+    with switched(observer, None), switched(tape_exits, None):
+        if len(outputs) > 1:
+            return cat([y.flatten() for y in outputs])
+        (y,) = outputs
+        return y.clone() if any(y._storage is x._storage for x in inputs) else y.detach()
+
+
+class _FunctionRule:
+    """One call of a Function. It holds tensors as `Saved`, so that later writes to them are noticed."""
+
+    def __init__(self, function: type[Function], ctx: Context, args: Sequence[Any], results: Sequence[Any]) -> None:
+        self.function, self.name = function, function.__name__
+        self.shapes = [x.shape if isinstance(x, Tensor) else None for x in args]
+        self.input_nodes = [x._node for x in args if isinstance(x, Tensor) and x._node is not None]
+        self.layouts = [(y.shape, y.dtype, y.device) if isinstance(y, Tensor) else None for y in results]
+        constants = {id(y) for y in ctx._constant_outputs}
+        self.slots = [
+            i
+            for i, y in enumerate(results)
+            if isinstance(y, Tensor) and y.is_floating_point() and id(y) not in constants
+        ]
+        slot_of = {id(results[i]): i for i in self.slots if not any(results[i] is x for x in args)}
+        ctx._constant_outputs = ()
+
+        def kept(value: Any) -> Any:
+            return (Saved(value), slot_of.get(id(value))) if isinstance(value, Tensor) else (value, None)
+
+        self.saved = [kept(value) for value in ctx.saved_tensors]
+        self.attributes = {name: kept(value) for name, value in vars(ctx).items() if name != "saved_tensors"}
+        given = {id(x) for x in [*args, *(getattr(function.forward, "__defaults__", None) or ())]}
+        held = [*ctx.saved_tensors, *(value for name, value in vars(ctx).items() if name != "saved_tensors")]
+        self.holds_by_products = any(holds_floats(value, given) for value in held if id(value) not in slot_of)
+
+    def unpack(self, packed: Tensor) -> dict[int, Tensor]:
+        if len(self.slots) == 1:
+            return {self.slots[0]: packed}
+        layouts: list[Any] = [self.layouts[i] for i in self.slots]
+        pieces = packed.split([math.prod(shape) for shape, _, _ in layouts])
+        return {
+            i: piece.view(shape).to(dtype).clone()
+            for i, piece, (shape, dtype, _) in zip(self.slots, pieces, layouts, strict=True)
+        }
+
+    def __call__(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        if not hasattr(self.function, "backward"):
+            raise NotImplementedError(f"{self.name} needs a static method named backward")
+        ctx = Context(())
+        vars(ctx).update({name: self._restore(node, *entry) for name, entry in self.attributes.items()})
+        ctx.saved_tensors = tuple(self._restore(node, *entry) for entry in self.saved)
+        incoming = self.unpack(dy.clone())  # other nodes may share dy, and `backward` may write to it
+        dys = [incoming[i] if i in incoming else _zeros(layout) for i, layout in enumerate(self.layouts)]
+        if not grad_mode.get():
+            return self._checked(self.function.backward(ctx, *dys))
+
+        audit = Audit([*dys, *ctx.saved_tensors, *vars(ctx).values()])
+        with audit.watching():
+            gradients = self._checked(self.function.backward(ctx, *dys))
+        if audit.passes(gradients) and not self.holds_by_products:
+            return gradients
+        sources = [*self.input_nodes, dy._node]
+        return [None if g is None else refusing_derivatives(g, sources, self.name) for g in gradients]
+
+    def _restore(self, node: Node, value: Any, slot: int | None) -> Any:
+        if not isinstance(value, Saved):
+            return value
+        tensor = value.restore(node)
+        if slot is not None and grad_mode.get():  # an output was saved without its node, to avoid a reference cycle
+            tensor._node = Node(self.name, tensor.array, [node], lambda _, dy, wanted: [self._placed(dy, slot)])
+        return tensor
+
+    def _placed(self, dy: Tensor, slot: int) -> Tensor:
+        """One output's gradient as a gradient of the packed value."""
+        return (
+            dy
+            if len(self.slots) == 1
+            else cat([(dy if i == slot else _zeros(self.layouts[i])).flatten() for i in self.slots])
+        )
+
+    def _checked(self, result: Any) -> list[Tensor | None]:
+        """The gradients of the arguments that are tensors."""
+        gradients, count = list(result) if isinstance(result, tuple | list) else [result], len(self.shapes)
+        if len(gradients) < count or any(extra is not None for extra in gradients[count:]):
+            raise RuntimeError(
+                f"{self.name}.backward must return a gradient or None for each of the {count} arguments of forward, "
+                f"but returned {len(gradients)}"
+            )
+        pairs = [(g, shape) for g, shape in zip(gradients, self.shapes, strict=False) if shape is not None]
+        for g, shape in pairs:
+            if not (g is None or isinstance(g, Tensor)):
+                raise TypeError(f"{self.name}.backward returned a {type(g).__name__}. Wrap it with minidl.tensor(...).")
+            if g is not None and not _broadcasts(shape, g.shape):
+                raise RuntimeError(f"{self.name}.backward returned shape {g.shape} for an input of shape {shape}")
+        return [g for g, _ in pairs]
+
+
+def _zeros(layout: Any) -> Any:
+    return None if layout is None else Tensor(layout[2].xp.zeros(*layout[:2]))
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) <= len(to) and all(n in (1, m) for n, m in zip(shape[::-1], to[::-1], strict=False))

@@ -1,0 +1,128 @@
+"""Padding and resampling. Both only pick and mix elements, so indexing gives them their gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.layers.module import Module
+from minidl.tensor import Tensor
+from minidl.tensor.arguments import checked
+from minidl.tensor.shapes import cat
+
+_AXES_OF_MODE = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,)}
+
+
+def _take(x: Tensor, axis: int, positions: Any) -> Tensor:
+    return x[(slice(None),) * axis + (positions,)]
+
+
+@checked
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """Lengthen the last axes by `pad` = (left, right, top, bottom, ...); a negative amount crops.
+
+    `mode` is "constant" (with `value`, or 0), "reflect", "replicate" or "circular".
+    """
+    if not isinstance(pad, Sequence) or len(pad) % 2 or len(pad) > 2 * input.ndim:
+        raise ValueError(f"pad needs two amounts for each of the last axes of shape {input.shape}, got {pad}")
+    if mode not in ("constant", "reflect", "replicate", "circular") or (value and mode != "constant"):
+        raise ValueError(f'mode must be "reflect", "replicate", "circular" or, with a value, "constant"; got {mode!r}')
+    output = input
+    for axis, before, after in zip(range(input.ndim)[::-1], pad[::2], pad[1::2], strict=False):
+        length = input.shape[axis]
+        too_far = mode == "reflect" and max(before, after) >= length
+        if too_far or length + min(before, 0) + min(after, 0) < 0:
+            raise ValueError(f"cannot pad an axis of length {length} by {before} and {after} in mode {mode!r}")
+        if mode == "constant":
+            kept = _take(output, axis, slice(max(-before, 0), length + min(after, 0)))
+            shapes = [(*kept.shape[:axis], max(n, 0), *kept.shape[axis + 1 :]) for n in (before, after)]
+            output = cat([kept.new_full(shapes[0], value or 0), kept, kept.new_full(shapes[1], value or 0)], axis)
+        else:
+            output = _take(output, axis, _folded_in(np.arange(-before, length + after), length, mode))
+    return output
+
+
+def _folded_in(positions: np.ndarray, length: int, mode: str) -> np.ndarray:
+    if mode == "reflect":
+        return length - 1 - np.abs(length - 1 - np.abs(positions))
+    return positions % length if mode == "circular" else positions.clip(0, length - 1)
+
+
+@checked
+def interpolate(
+    input: Tensor,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """Resample (N, C, *lengths) to `size`, or to floor(length * scale_factor): "nearest", "linear" or "bilinear".
+
+    Output i reads the input at (i + 0.5) / scale - 0.5; with `align_corners`, the first and last pixels line up.
+    """
+    count = input.ndim - 2
+    if count not in _AXES_OF_MODE.get(mode, ()):
+        raise ValueError(
+            f'interpolate has "nearest", "linear" for (N, C, L) and "bilinear" for (N, C, H, W); '
+            f"got {mode!r} for shape {input.shape}"
+        )
+    if (size is None) == (scale_factor is None) or (mode == "nearest" and align_corners is not None):
+        raise ValueError("interpolate takes either size or scale_factor, and align_corners only in the linear modes")
+    given: Any = scale_factor if size is None else size
+    amounts = list(given) if isinstance(given, Sequence) else [given] * count
+    if len(amounts) != count:
+        raise ValueError(f"shape {input.shape} has {count} axes to resample, but {len(amounts)} lengths were given")
+    for axis, amount in enumerate(amounts, start=2):
+        old = input.shape[axis]
+        new = math.floor(old * amount) if size is None else int(amount)
+        if new < 1:
+            raise ValueError(f"interpolate would leave axis {axis} of shape {input.shape} with {new} values")
+        step = 1 / amount if size is None else old / new
+        input = (
+            _nearest(input, axis, new, step) if mode == "nearest" else _linear(input, axis, new, step, align_corners)
+        )
+    return input
+
+
+def _nearest(x: Tensor, axis: int, length: int, step: float) -> Tensor:
+    places = np.arange(length, dtype=np.float32) * np.float32(step)  # rounded as PyTorch rounds, to pick its pixels
+    return _take(x, axis, np.minimum(places.astype(np.int64), x.shape[axis] - 1))
+
+
+def _linear(x: Tensor, axis: int, length: int, step: float, align_corners: bool | None) -> Tensor:
+    last = x.shape[axis] - 1
+    if align_corners or length == last + 1:
+        places = np.linspace(0, last, length)
+    else:
+        places = ((np.arange(length) + 0.5) * step - 0.5).clip(0, last)
+    below = places.astype(np.int64)
+    share = Tensor((places - below).reshape(-1, *[1] * (x.ndim - 1 - axis)))
+    share = share.to(x.device, x.dtype if x.is_floating_point() else np.float32)
+    return _take(x, axis, below) * (1 - share) + _take(x, axis, np.minimum(below + 1, last)) * share
+
+
+class Upsample(Module):
+    """`F.interpolate` as a layer."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode, self.align_corners = size, scale_factor, mode, align_corners
+
+    def forward(self, x: Tensor) -> Tensor:
+        return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
+
+
+class ZeroPad2d(Module):
+    """Adds `padding` zeros on every side, or (left, right, top, bottom) of them."""
+
+    def __init__(self, padding: int | Sequence[int]) -> None:
+        self.padding = tuple(padding) if isinstance(padding, Sequence) else (padding,) * 4
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pad(x, self.padding)

@@ -1,0 +1,130 @@
+"""Checkpoints, as safetensors files. Nothing is pickled, so loading a file never runs code.
+
+Tensors are stored under their dotted path ("model.0.weight"). The nesting around them is JSON in the file's metadata.
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from minidl.backend.device import CPU, Device, is_array, move
+from minidl.tensor import Tensor
+
+_FORMAT_VERSION = 1
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def save(obj: Any, f: str | os.PathLike[str] | BinaryIO) -> None:
+    """Write tensors, arrays, numbers, strings and None, nested in dicts, lists and tuples, to a path or binary file.
+
+    A file already at the path stays whole until the new one is complete and on disk.
+    """
+    import safetensors.numpy
+
+    arrays: dict[str, np.ndarray] = {}
+    structure = json.dumps(_encode(obj, (), arrays))
+    metadata = {"format": "pt", "minidl_version": str(_FORMAT_VERSION), "minidl_structure": structure}
+    data = safetensors.numpy.save(arrays, metadata)
+    if isinstance(f, str | os.PathLike):
+        _replace_file(Path(f), data)
+    else:
+        f.write(data)
+
+
+def load(f: str | os.PathLike[str] | BinaryIO, map_location: str | None = None, *, weights_only: bool = True) -> Any:
+    """What `save` wrote, or the dict of tensors in any other safetensors file.
+
+    Tensors arrive on `map_location`, by default the CPU. No code is run, whichever value `weights_only` has.
+    """
+    import safetensors.numpy
+
+    device = Device(map_location or CPU)
+    name, data = (f, Path(f).read_bytes()) if isinstance(f, str | os.PathLike) else ("the file", f.read())
+    try:
+        arrays = safetensors.numpy.load(data)
+    except KeyError as error:
+        raise ValueError(f"{name} holds {error} values, which NumPy lacks. Save them as float32.") from error
+    except safetensors.SafetensorError as error:
+        if data.startswith(_PICKLE_STARTS):
+            raise ValueError(
+                f"{name} is a pickle or zip file, as torch.save writes, and minidl never unpickles. In PyTorch, "
+                "write it again with safetensors.torch.save_file(model.state_dict(), path)."
+            ) from error
+        raise ValueError(f"{name} is damaged, cut off or not a safetensors file ({error})") from error
+
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    metadata = header.get("__metadata__") or {}
+    if "minidl_version" not in metadata:
+        return {key: Tensor(move(arrays[key], device)) for key in header if key in arrays}
+    if metadata["minidl_version"] != str(_FORMAT_VERSION):
+        raise ValueError(f"{name} has format version {metadata['minidl_version']}; upgrade minidl to read it")
+    try:
+        return _decode(json.loads(metadata["minidl_structure"]), arrays, device)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} is damaged: its contents do not fit its description ({error!r})") from error
+
+
+def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
+    """`value` as JSON, with its arrays moved to `arrays`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, Mapping):  # as pairs, since JSON would turn number keys into strings
+        return {"dict": [[_encode(k, path, arrays), _encode(v, (*path, k), arrays)] for k, v in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, (*path, i), arrays) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+
+    key = ".".join(map(str, path)) or "value"
+    array = value.array if isinstance(value, Tensor) else value
+    if not is_array(array) or array.dtype.kind not in "fiub":
+        raise TypeError(
+            f"cannot save the {type(value).__name__} at {key!r}: a checkpoint holds tensors, numbers, strings and "
+            "None, in dicts, lists and tuples. For a model, optimizer or scheduler, save its state_dict()."
+        )
+    while key in arrays or key == "__metadata__":
+        key += "_"
+    arrays[key] = np.asarray(move(array, CPU), order="C")  # the writer would scramble a strided array
+    return {"tensor": key, "requires_grad": value.requires_grad} if isinstance(value, Tensor) else {"array": key}
+
+
+def _decode(value: Any, arrays: dict[str, np.ndarray], device: Device) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, arrays, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return Tensor(move(arrays[value["tensor"]], device), value["requires_grad"])
+    if "array" in value:
+        return arrays[value["array"]]
+    if "tuple" in value:
+        return tuple(_decode(value["tuple"], arrays, device))
+    return dict(_decode(value["dict"], arrays, device))
+
+
+def _replace_file(path: Path, data: bytes) -> None:
+    target = path.resolve()  # write through a link, not over it
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise type(error)(error.errno, f"cannot save {path}: {error.strerror or error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+    if os.name == "posix":  # the new name is durable only once its folder is
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
