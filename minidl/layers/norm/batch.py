@@ -1,12 +1,14 @@
-"""Batch normalization (arXiv:1502.03167)."""
+"""Batch normalization (arXiv:1502.03167): for each channel, for each activation, and with frozen statistics."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Self
 
-from minidl.layers.norm.base import AffineNorm, check_channels, per_channel
-from minidl.layers.norm.running import update_running
+from minidl.layers.norm.base import Norm, batch_axes, check_channels, check_last_axes, checked_eps, per_channel
+from minidl.layers.norm.running import RunningNorm, read_running, update_running
 from minidl.tensor import Tensor
-from minidl.tensor.creation import ones, tensor, zeros
-from minidl.tensor.modes import is_grad_enabled
+from minidl.tensor.arguments import shape_of
+from minidl.tensor.creation import ones, zeros
 from minidl.tensor.normalization import apply_statistics, normalize
 
 
@@ -22,50 +24,59 @@ def batch_norm(
 ) -> Tensor:
     """(x - mean) / sqrt(var + eps) * weight + bias for each channel of (N, C, ...); the other tensors are (C,).
 
-    In training, mean and var are the batch's, and the running ones move toward them. Otherwise the running ones serve.
+    In training, mean and var are the batch's, and the running ones move toward them. Otherwise the given ones serve,
+    and get their gradients if they require them.
     """
-    return _batch_norm(input, running_mean, running_var, None, weight, bias, training, momentum, eps)
-
-
-def _batch_norm(
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float | None,
-    eps: float,
-    **then: Any,
-) -> Tensor:
     if not training:
-        if running_mean is None or running_var is None:
-            raise ValueError("batch norm needs running_mean and running_var unless training=True")
-        if is_grad_enabled():  # a training step may move them before this graph's backward pass
-            running_mean, running_var = running_mean.clone(), running_var.clone()
-        return apply_statistics(x, *per_channel(x, running_mean, running_var, weight, bias), eps=eps, **then)
-
-    if running_mean is not None:
-        check_channels("batch norm", x, running_mean.numel())
-    weight, bias = per_channel(x, weight, bias)
-    count = x.numel() // x.size(1)
-    if count < 2:
-        raise ValueError(
-            f"batch norm cannot train on input of shape {x.shape}: one value per channel has no spread to normalize. "
-            "To predict, call model.eval() first. If this is an epoch's leftover batch, pass drop_last=True."
-        )
-    y, mean, var = normalize(x, weight, bias, axes=(0, *range(2, x.ndim)), eps=eps, **then)
-    if running_mean is not None and running_var is not None:
-        update_running(running_mean, running_var, batches, mean, var, momentum=momentum, var_scale=count / (count - 1))
+        return with_statistics(input, running_mean, running_var, weight, bias, eps)
+    check_running(input, running_mean, running_var)
+    y, mean, var, count = _with_batch_statistics(input, weight, bias, eps)
+    if running_var is not None:
+        update_running(running_mean, running_var, None, mean, var, momentum=momentum, var_scale=count / (count - 1))
     return y
 
 
-class _BatchNorm(AffineNorm):
+def _with_batch_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **then: Any
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    weight, bias = per_channel(x, weight, bias)
+    count = batch_count(x)
+    return *normalize(x, weight, bias, axes=batch_axes(x), eps=eps, **then), count
+
+
+def with_statistics(
+    x: Tensor,
+    mean: Tensor | None,
+    var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    **then: Any,
+) -> Tensor:
+    if mean is None or var is None:
+        raise ValueError("this norm needs running_mean and running_var, or else to be told to use the input's own")
+    return apply_statistics(x, *read_running(x, mean, var), *per_channel(x, weight, bias), eps=eps, **then)
+
+
+def check_running(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None) -> None:
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("pass both running_mean and running_var, or None for both")
+    per_channel(x, running_mean, running_var)
+
+
+def batch_count(x: Tensor) -> int:
+    """How many values of (N, C, ...) are behind each channel's statistics, which must be at least two."""
+    count = len(x) * math.prod(x.shape[2:])
+    if count < 2:
+        raise ValueError(
+            f"batch statistics cannot be taken of shape {x.shape}: one value per channel has no spread to normalize. "
+            "To predict, call model.eval() first. If this is an epoch's leftover batch, pass drop_last=True."
+        )
+    return count
+
+
+class _BatchNorm(RunningNorm):
     _ranks: tuple[int, ...] | None = None
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    num_batches_tracked: Tensor | None
 
     def __init__(
         self,
@@ -76,28 +87,19 @@ class _BatchNorm(AffineNorm):
         track_running_stats: bool = True,
     ) -> None:
         self.num_features = num_features
-        super().__init__(num_features, eps, affine)
-        self.momentum, self.affine, self.track_running_stats = momentum, affine, track_running_stats
-        self.register_buffer("running_mean", zeros(num_features) if track_running_stats else None)
-        self.register_buffer("running_var", ones(num_features) if track_running_stats else None)
-        self.register_buffer("num_batches_tracked", tensor(0) if track_running_stats else None)
-
-    def reset_running_stats(self) -> None:
-        for buffer, start in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
-            if buffer is not None:
-                buffer.fill_(start)
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self.reset_running_stats()
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
     def _normalize(self, x: Tensor, **then: Any) -> Tensor:
         check_channels(type(self).__name__, x, self.num_features, self._ranks)
-        from_batch = self.training or self.running_mean is None
-        running = self.running_mean, self.running_var, self.num_batches_tracked
-        if self.training and not self.track_running_stats:
-            running = None, None, None
-        return _batch_norm(x, *running, self.weight, self.bias, from_batch, self.momentum, self.eps, **then)
+        if self._uses_input_statistics():
+            return self._normalize_by_input(x, **then)
+        return with_statistics(x, self.running_mean, self.running_var, self.weight, self.bias, self.eps, **then)
+
+    def _normalize_by_input(self, x: Tensor, **then: Any) -> Tensor:
+        """The step in which batch norm's relatives differ from it."""
+        y, mean, var, count = _with_batch_statistics(x, self.weight, self.bias, self.eps, **then)
+        self._track(mean, var, count)
+        return y
 
 
 class BatchNorm1d(_BatchNorm):
@@ -110,3 +112,60 @@ class BatchNorm2d(_BatchNorm):
     """Normalizes each channel of (N, C, H, W) over N, H and W. `F.batch_norm` has the formula."""
 
     _ranks = (4,)
+
+
+class PerActivationBatchNorm(RunningNorm):
+    """Normalizes each element of (N, *shape) over N alone. Parameters and running statistics have `shape`."""
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        self.shape = shape_of([shape])
+        super().__init__(self.shape, eps, momentum, affine, track_running_stats)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_last_axes("PerActivationBatchNorm", x, self.shape)
+        check_channels("PerActivationBatchNorm", x, self.shape[0], ranks=(1 + len(self.shape),))
+        rows = x.flatten(1)  # every activation is a channel of its own
+        if self._uses_input_statistics():
+            y, mean, var, count = _with_batch_statistics(rows, self.weight, self.bias, self.eps)
+            self._track(mean, var, count)
+        else:
+            y = with_statistics(rows, self.running_mean, self.running_var, self.weight, self.bias, self.eps)
+        return y.view(x.shape)
+
+
+class FrozenBatchNorm(Norm):
+    """Batch norm of (N, C, ...) as in evaluation, in either mode. Its scale, shift and statistics are all buffers.
+
+    Call it as `layer(x, mean, var)` to normalize by given (C,) statistics, which then get their gradients.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, num_features: int, eps: float = 1e-5) -> None:
+        self.num_features, self.eps = num_features, checked_eps(eps)
+        for name, start in (("weight", ones), ("bias", zeros), ("running_mean", zeros), ("running_var", ones)):
+            self.register_buffer(name, start(num_features))
+
+    @classmethod
+    def from_batch_norm(cls, norm: _BatchNorm) -> Self:
+        """A frozen copy of a trained batch norm."""
+        if not isinstance(norm, _BatchNorm) or norm.running_var is None:
+            raise TypeError(f"only a batch norm with running statistics can be frozen, not {norm!r}")
+        frozen = cls(norm.num_features, norm.eps).to(norm.running_var)
+        frozen.load_state_dict(norm.state_dict(), strict=False)
+        return frozen
+
+    def forward(self, x: Tensor, mean: Tensor | None = None, var: Tensor | None = None) -> Tensor:
+        check_channels("FrozenBatchNorm", x, self.num_features)
+        mean, var = self.running_mean if mean is None else mean, self.running_var if var is None else var
+        return with_statistics(x, mean, var, self.weight, self.bias, self.eps)

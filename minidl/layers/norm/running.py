@@ -2,13 +2,63 @@
 
 from minidl.backend.device import Array, array_module
 from minidl.backend.seam import kernel
+from minidl.layers.norm.base import AffineNorm, check_number, checked_eps, per_channel
 from minidl.tensor import Tensor
+from minidl.tensor.arguments import Shape
+from minidl.tensor.creation import ones, tensor, zeros
+from minidl.tensor.modes import is_grad_enabled
 from minidl.tensor.primitive import arrays_of
 from minidl.tensor.storage import writable
 
 
+class RunningNorm(AffineNorm):
+    """A norm that keeps averages of its batches' mean and unbiased variance. It reads its flags at each call."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+
+    def __init__(
+        self, shape: int | Shape, eps: float, momentum: float | None, affine: bool, track_running_stats: bool = True
+    ) -> None:
+        super().__init__(shape, affine)
+        if momentum is not None:
+            check_number("momentum", momentum, least=0, most=1)
+        self.eps, self.momentum = checked_eps(eps), momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.register_buffer("running_mean", zeros(shape) if track_running_stats else None)
+        self.register_buffer("running_var", ones(shape) if track_running_stats else None)
+        self.register_buffer("num_batches_tracked", tensor(0) if track_running_stats else None)
+
+    def reset_running_stats(self) -> None:
+        for buffer, start in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
+            if buffer is not None:
+                buffer.fill_(start)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_running_stats()
+
+    def _uses_input_statistics(self) -> bool:
+        return self.training or self.running_var is None
+
+    def _track(self, mean: Tensor, var: Tensor, count: int | None) -> None:
+        """In training, take in a batch's statistics. `count` values are behind `var`; None if that is unbiased."""
+        if self.training and self.track_running_stats and self.running_var is not None:
+            running = self.running_mean, self.running_var, self.num_batches_tracked
+            var_scale = 1.0 if count is None else count / (count - 1)
+            update_running(*running, mean, var, momentum=self.momentum, var_scale=var_scale)
+
+
+def read_running(x: Tensor, *buffers: Tensor | None) -> list[Tensor]:
+    """Running statistics, shaped to broadcast against x of shape (N, C, ...)."""
+    if is_grad_enabled():  # a training step may move them before this graph's backward pass
+        buffers = tuple(None if buffer is None else buffer.clone() for buffer in buffers)
+    return per_channel(x, *buffers)
+
+
 def update_running(
-    running_mean: Tensor,
+    running_mean: Tensor | None,
     running_var: Tensor,
     batches: Tensor | None,
     mean: Tensor,
@@ -23,6 +73,8 @@ def update_running(
     """
     if momentum is None and batches is None:
         raise ValueError("momentum=None needs a count of batches, which only a layer keeps; pass a number")
+    if running_mean is None:  # the norm keeps only a variance
+        running_mean = running_var.new_zeros(running_var.shape)
     arrays_of("the running statistics", [running_mean, running_var, mean])
     targets = writable(running_mean), writable(running_var), None if batches is None else writable(batches)
     batch = mean.array.reshape(running_mean.shape), var.array.reshape(running_var.shape)

@@ -1,0 +1,44 @@
+"""Local response normalization (Krizhevsky, Sutskever and Hinton, 2012)."""
+
+from minidl.layers.norm.base import Norm, check_channels, check_number, check_precision
+from minidl.tensor import Tensor
+from minidl.tensor.dtypes import widened
+from minidl.tensor.shapes import cat
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """x / (k + alpha / size * S)^beta for (N, C, ...), with S the sum of x^2 over `size` neighbouring channels.
+
+    They are c - size // 2 to c + (size - 1) // 2, as far as they exist.
+    """
+    check_channels("local response norm", input, None)
+    check_precision(input)
+    check_number("size", size, least=1, whole=True)
+    x = widened(input)
+    energy = _sum_of_neighbours(x * x, before=size // 2, after=(size - 1) // 2)
+    return (x * (k + alpha / size * energy) ** -beta).to(input.dtype)
+
+
+def _sum_of_neighbours(x: Tensor, before: int, after: int) -> Tensor:
+    # Shifted copies are added, since the difference of two running sums would lose a small channel beside a large one.
+    samples, channels, *rest = x.shape
+    before, after = min(before, channels - 1), min(after, channels - 1)
+    padded = cat([x.new_zeros(samples, before, *rest), x, x.new_zeros(samples, after, *rest)], 1)
+    shifted = (padded[:, start : start + channels] for start in range(1, before + after + 1))
+    return sum(shifted, padded[:, :channels])
+
+
+class LocalResponseNorm(Norm):
+    """`F.local_response_norm` as a layer. Given `num_features`, it refuses any other number of channels."""
+
+    def __init__(
+        self, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, num_features: int | None = None
+    ) -> None:
+        check_number("size", size, least=1, whole=True)
+        for name, value in (("alpha", alpha), ("beta", beta), ("k", k)):
+            check_number(name, value, least=0)
+        self.size, self.alpha, self.beta, self.k, self.num_features = size, alpha, beta, k, num_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_channels("LocalResponseNorm", x, self.num_features)
+        return local_response_norm(x, self.size, self.alpha, self.beta, self.k)

@@ -1,0 +1,84 @@
+"""Reading what users type for a norm or a model: `name`, `name:key=value,...`, `file.py:Name[:key=value,...]`."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import re
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_FILE_SPEC = re.compile(r"(?P<file>.+?\.py)\s*(?::(?P<rest>.*))?", re.IGNORECASE)  # the file may start with "C:"
+_OPTION_SEPARATOR = re.compile(r",(?=\s*(?:\w+\s*=|$))")  # not the comma inside a value such as (1, 2)
+_WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
+
+
+class Spec(NamedTuple):
+    file: str | None
+    name: str
+    options: dict[str, Any]
+
+
+def parse_spec(text: str) -> Spec:
+    """The file, if there is one, the name and the options. A value is a Python literal, or else stays text."""
+    in_file = _FILE_SPEC.fullmatch(text.strip())
+    file, rest = (in_file["file"], in_file["rest"] or "") if in_file else (None, text)
+    name, _, listed = rest.partition(":")
+    if file and not name.strip():
+        raise ValueError(f"{text!r} does not say which class in the file to use; write {file}:ClassName")
+    options: dict[str, Any] = {}
+    for option in filter(str.strip, _OPTION_SEPARATOR.split(listed)):
+        key, _, value = (part.strip() for part in option.partition("="))
+        if not (key.isidentifier() and value) or key in options:
+            raise ValueError(f"cannot read {option!r} in {text!r}: write name:key=value,key=value with each key once")
+        options[key] = _value_of(value)
+    return Spec(file, name.strip(), options)
+
+
+def _value_of(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return _WORDS.get(text.lower(), text)
+
+
+def load_from_file(file: str, name: str) -> Callable[..., Any]:
+    """The class or function `name` of a Python file, which is run once, and again only if it has changed."""
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path} to load {name} from")
+    module = _run(path, path.read_bytes())
+    found = getattr(module, name, None)
+    if not callable(found):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise ValueError(f"{file} has no class or function named {name!r}; it defines {', '.join(defined) or 'none'}")
+    return found
+
+
+@functools.cache
+def _run(path: Path, source: bytes) -> types.ModuleType:
+    module = types.ModuleType(f"_minidl_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look there
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise ValueError(f"{path} failed to load: {type(error).__name__}: {error}") from error
+    return module
+
+
+def build(factory: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """`factory(*args, **options)`. An option that it does not have is refused with a list of those it has."""
+    target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
+    parameters = list(inspect.signature(target).parameters.values())[isinstance(factory, type) :]
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+        known = [parameter.name for parameter in parameters[len(args) :]]
+        if unknown := [key for key in options if key not in known]:
+            offer = f"its options are {', '.join(known)}" if known else "it takes none"
+            raise TypeError(f"there is no option {unknown[0]!r}; {offer}")
+    return factory(*args, **options)
