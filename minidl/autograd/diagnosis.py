@@ -48,7 +48,7 @@ class Comparison:
         if not wrong.any():
             return None if gradient is None else self._misused_dy(dy, gradient)
         kinked = wrong & (abs(self.analytic - self.numeric) <= 0.51 * abs(self.right - self.left))
-        row, column = np.argwhere(wrong & ~kinked if (wrong & ~kinked).any() else wrong)[0]
+        row, column = np.argwhere(wrong & ~kinked if (wrong & ~kinked).any() else wrong)[0].tolist()
         output, index = self._output_at(row)
         return (
             f"the derivative of {output}{_at(index, self.outputs[output])} with respect to "
@@ -61,7 +61,7 @@ class Comparison:
         """The rows come from a dy of 0s and 1s, for which dy * dy, abs(dy) or no dy at all can look right."""
         expected = dy @ self.analytic
         slack = self.tolerance.atol + self.tolerance.rtol * (abs(dy) @ abs(self.analytic))
-        for column in np.flatnonzero(~(abs(gradient - expected) <= slack)):
+        for column in np.flatnonzero(~(abs(gradient - expected) <= slack)).tolist():
             return (
                 f"for a random output gradient, {self.name}{_at(column, self.x)} gets {gradient[column]:.6g} by the "
                 f"backward pass, but {dy @ self.numeric[:, column]:.6g} by finite differences.\n"

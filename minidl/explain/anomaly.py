@@ -1,0 +1,76 @@
+"""Stop at the first op that makes a NaN or inf."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from minidl.explain.watcher import Origin, Watcher, on_backward
+from minidl.tensor import Tensor
+from minidl.tensor.tape import Step
+
+
+def detect_anomaly() -> AbstractContextManager[Any]:
+    """Raise a RuntimeError at the first op to make a NaN or inf, naming its layer and the line that called it.
+
+    An op that ran in the block is also checked in the backward pass, even after the block. An inf that an op was
+    given, as in a mask, may pass through it.
+    """
+    return _Detector()
+
+
+class _Detector(Watcher):
+    def computed(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
+        super().computed(name, inputs, output, settings)
+        origin = self._origin()
+        on_backward(output, lambda step: _check_backward(step, origin))
+        if not (flaw := _flaw(output)):
+            return
+        given = [_flaw(x) for x in inputs]
+        if flaw == "inf" and (any(given) or any(isinstance(x, float) and math.isinf(x) for x in settings.values())):
+            return
+        verb = "was given" if flaw in given else "made"
+        described = [
+            f"\n  input {i}{'' if x.name is None else f' ({x.name})'}: {_range(x)}" for i, x in enumerate(inputs)
+        ]
+        raise RuntimeError(f"{name} {verb} {flaw} in the forward pass{_place(origin)}{''.join(described)}")
+
+    def differentiated(self, step: Step) -> None:
+        super().differentiated(step)
+        _check_backward(step, None)  # a leaf, or an op from before the block
+
+
+def _check_backward(step: Step, origin: Origin | None) -> None:
+    if flaw := _flaw(step.incoming):
+        raise RuntimeError(
+            f"{step.node.name} was given a gradient with {flaw} in the backward pass{_place(origin)}\n"
+            "  It comes from a later op that ran outside detect_anomaly(), a hook, or a sum that overflowed."
+        )
+    for i, gradient in enumerate(step.outgoing):
+        if gradient is not None and (flaw := _flaw(gradient)):
+            raise RuntimeError(
+                f"{step.node.name} made {flaw} in the backward pass, in the gradient of its input {i}{_place(origin)}\n"
+                f"  incoming gradient: {_range(step.incoming)}"
+            )
+
+
+def _flaw(x: Tensor) -> str:
+    xp = x.device.xp
+    return "" if xp.isfinite(x.array).all() else "NaN" if xp.isnan(x.array).any() else "inf"
+
+
+def _range(x: Tensor) -> str:
+    finite = x.array[x.device.xp.isfinite(x.array)]
+    parts = [f"{x.dtype} {x.shape}"]
+    if finite.size:
+        parts.append(f"from {float(finite.min()):.4g} to {float(finite.max()):.4g}")
+    if finite.size < x.numel():
+        parts.append(f"{x.numel() - finite.size} not finite")
+    return ", ".join(parts)
+
+
+def _place(origin: Origin | None) -> str:
+    if origin is None:
+        return ". To see its layer and line, run the forward pass inside detect_anomaly() too."
+    layer = f", in layer {origin.layer}" if origin.calls else ""
+    return f"{layer}\n  {origin.file}:{origin.line}: {origin.code}"
