@@ -1,9 +1,34 @@
 """Checks on the values in an array, which on a GPU cannot always be read at once."""
 
-from minidl.backend.device import Array
+import numpy as np
+
+from minidl.backend.device import CPU, Array, array_module, device_of, unread_checks
+from minidl.backend.recording import current_graph
 
 
 def refuse_where(bad: Array, values: Array, error: type[Exception], message: str) -> None:
-    """Raise `error` if any of `bad` is true. "{value}" in `message` becomes the first offender in `values`."""
-    if bad.any():
-        raise error(message.replace("{value}", str(values[bad].ravel()[0].item())))
+    """Raise `error` if any of `bad` is true. "{value}" in `message` becomes an offender in `values`.
+
+    Inside a captured step the verdict stays on the GPU, and the next read of any GPU tensor raises.
+    """
+    graph = current_graph()
+    if not graph or device_of(bad) == CPU:
+        if bad.any():
+            raise error(message.replace("{value}", str(values[bad].ravel()[0].item())))
+        return
+    if not bad.size:
+        return
+
+    xp, dtype = array_module(bad), values.dtype
+    worst = graph.lasting_number(-np.inf, np.float64)  # the largest offender since the last read
+    if dtype.kind == "f":
+        values = xp.maximum(values, np.finfo(dtype).min)  # -inf stands for "none"
+    xp.maximum(worst, xp.where(bad, values, np.float64(-np.inf)).max(), out=worst)
+
+    def check() -> None:
+        if (value := worst.get().item()) != -np.inf:
+            worst.fill(-np.inf)
+            found = message.replace("{value}", str(value if dtype.kind == "f" else int(value)))
+            raise error(f"{found} (found in an earlier call of a captured step, which ran to its end)")
+
+    graph.after_launch.append(lambda: unread_checks.setdefault(check))

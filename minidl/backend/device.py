@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from minidl.backend.recording import refuse_while_recording
 
 Array: TypeAlias = Any  # a numpy.ndarray or a cupy.ndarray
 
@@ -33,12 +37,49 @@ class Device(str):
 CPU, CUDA = Device("cpu"), Device("cuda")
 
 
+# Checks that replayed graphs have made on the GPU, and whose verdicts nobody has read yet.
+unread_checks: dict[Callable[[], None], None] = {}
+
+
+class OutOfMemoryError(RuntimeError, MemoryError):
+    """The GPU has no room for an array."""
+
+
 def load_cupy() -> ModuleType:
+    """CuPy, with a GPU to run on."""
     try:
         import cupy
     except ImportError as error:
         raise RuntimeError('the device "cuda" needs CuPy: install minidl with the extra cuda12 or cuda13') from error
+    _start(cupy)
     return cupy
+
+
+@functools.cache
+def _start(cupy: ModuleType) -> None:
+    try:
+        cupy.cuda.runtime.getDeviceCount()  # raises if there is no driver, or no GPU
+    except RuntimeError as error:
+        raise RuntimeError(
+            f'the device "cuda" cannot be used ({error}). Check that nvidia-smi lists a GPU, and that its CUDA version '
+            'is at least that of the installed extra, cuda12 or cuda13. Or use the device "cpu".'
+        ) from error
+    cupy.cuda.set_allocator(explain_full_memory(cupy.cuda.get_allocator()))
+
+
+def explain_full_memory(allocate: Callable[[int], Any]) -> Callable[[int], Any]:
+    """A CuPy allocator that says what to do when it fails."""
+
+    def allocator(size: int) -> Any:
+        try:
+            return allocate(size)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"the GPU is out of memory: {size / 2**20:,.0f} MiB more do not fit. Use a smaller batch or "
+                "minidl.autocast(), evaluate under no_grad(), and keep loss.item() rather than the loss itself."
+            ) from error
+
+    return allocator
 
 
 def is_array(value: object) -> bool:
@@ -58,7 +99,32 @@ def move(array: Array, device: str) -> Array:
     """The array on `device`: itself if it is there already, otherwise a copy."""
     if device_of(array) == device:
         return array
-    return array.get() if device == CPU else load_cupy().asarray(array)
+    if device == CUDA:
+        refuse_while_recording(
+            "copying to the GPU (.to(), tensor(...), a list as an index)",
+            "Make that tensor beforehand, or pass it to the step as an argument.",
+        )
+        return load_cupy().asarray(array)
+    refuse_while_recording(
+        "reading a GPU tensor (.item(), .cpu(), print, if)", "Return the tensor from the step and read it outside."
+    )
+    read_checks()
+    return array.get()
+
+
+def read_checks() -> None:
+    """Raise what a check in a replayed graph has found."""
+    for check in list(unread_checks):
+        del unread_checks[check]
+        check()
+
+
+def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """As NumPy's. To join more than 8 arrays CuPy uploads a table of addresses, which a graph cannot record."""
+    xp = array_module(arrays[0])
+    while xp is not np and len(arrays) > 8:
+        arrays = [xp.concatenate(arrays[start : start + 8], axis) for start in range(0, len(arrays), 8)]
+    return xp.concatenate(arrays, axis)
 
 
 def special_functions(array: Array) -> ModuleType:

@@ -1,12 +1,19 @@
-"""Random state: one seedable stream, from which every draw on either device follows."""
+"""Random state: one seedable stream, from which every draw on either device follows.
+
+A draw on the GPU takes one key from the stream and hashes it with each element's position. So the GPU has no state of
+its own to save, and a replayed graph needs only a new key.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import CPU, Array, Device, load_cupy
+from minidl.backend.device import CPU, Array, Device, array_module
+from minidl.backend.recording import live_number, refuse_while_recording
+from minidl.backend.seam import kernel
 
 
 class Generator:
@@ -14,11 +21,11 @@ class Generator:
 
     def __init__(self) -> None:
         self._host = np.random.default_rng()
-        self._cuda: Any = None
 
     def manual_seed(self, seed: int) -> Generator:
         """Restart the stream. The same seed gives the same numbers, though not PyTorch's."""
-        self._host, self._cuda = np.random.default_rng(int(seed) % 2**64), None
+        refuse_while_recording("manual_seed()", "Seed outside the step.")
+        self._host = np.random.default_rng(int(seed) % 2**64)
         return self
 
     def get_state(self) -> dict[str, Any]:
@@ -27,14 +34,7 @@ class Generator:
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Go back to a position from `get_state`."""
-        self._host.bit_generator.state, self._cuda = state, None
-
-    def _on(self, device: Device) -> Any:
-        if device == CPU:
-            return self._host
-        if self._cuda is None:
-            self._cuda = load_cupy().random.default_rng(int(self._host.integers(2**63)))
-        return self._cuda
+        self._host.bit_generator.state = state
 
 
 default_generator = Generator()
@@ -46,15 +46,37 @@ def manual_seed(seed: int) -> Generator:
 
 
 def host_stream(generator: Generator | None = None) -> np.random.Generator:
+    """The NumPy generator behind draws on the CPU."""
+    refuse_while_recording(
+        "a random draw on the CPU (randint, randperm and multinomial always are)",
+        'Use rand or randn with device="cuda", or draw outside the step and pass the result in.',
+    )
     return (generator or default_generator)._host
 
 
 def uniform(shape: tuple[int, ...], dtype: np.dtype, device: Device, generator: Generator | None = None) -> Array:
     """Draws from [0, 1), in float32 or wider."""
-    return (generator or default_generator)._on(device).random(shape, dtype=np.promote_types(dtype, np.float32))
+    dtype = np.promote_types(dtype, np.float32)
+    if device == CPU:
+        return host_stream(generator).random(shape, dtype=dtype)
+    source, draws = generator or default_generator, device.xp.empty(shape, dtype)
+    _fill_uniform(draws, key=live_number(lambda: source._host.integers(2**63, dtype=np.uint64), np.uint64))
+    return draws
 
 
 def normal(shape: tuple[int, ...], dtype: np.dtype, device: Device, generator: Generator | None = None) -> Array:
     """Draws from N(0, 1), in float32 or wider."""
-    stream = (generator or default_generator)._on(device)
-    return stream.standard_normal(shape, dtype=np.promote_types(dtype, np.float32))
+    if device == CPU:
+        return host_stream(generator).standard_normal(shape, dtype=np.promote_types(dtype, np.float32))
+    xp, (radial, angular) = device.xp, uniform((2, *shape), dtype, device, generator)
+    return xp.sqrt(-2 * xp.log1p(-radial)) * xp.cos(2 * math.pi * angular)  # the Box-Muller transform
+
+
+@kernel
+def _fill_uniform(draws: Array, *, key: Any) -> None:
+    """The outputs of the generator SplitMix64 from the seed `key`, as fractions."""
+    bits = array_module(draws).arange(1, draws.size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    digits = np.finfo(draws.dtype).nmant + 1  # any more could round up to 1
+    draws[...] = (bits >> np.uint64(64 - digits)).astype(draws.dtype).reshape(draws.shape) * 2.0**-digits

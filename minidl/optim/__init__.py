@@ -1,8 +1,11 @@
-"""Optimizers and learning-rate schedules, under PyTorch's names."""
+"""Optimizers, learning-rate schedules and loss scaling, under PyTorch's names."""
 
 from minidl.optim import lr_scheduler
+from minidl.optim.adadelta import Adadelta
 from minidl.optim.adam import Adam, AdamW
 from minidl.optim.optimizer import Optimizer
+from minidl.optim.rmsprop import RMSprop
+from minidl.optim.scaler import GradScaler
 from minidl.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]
+__all__ = ["SGD", "Adadelta", "Adam", "AdamW", "GradScaler", "Optimizer", "RMSprop", "lr_scheduler"]

@@ -7,11 +7,12 @@ import numpy as np
 
 from minidl.backend.device import Array, array_module
 from minidl.backend.seam import kernel
-from minidl.optim.optimizer import Optimizer
+from minidl.optim.optimizer import Optimizer, skippable
 from minidl.tensor import Tensor
 
 
 @kernel
+@skippable
 def _adam_update(
     weights: list[Array],
     grads: list[Array],
@@ -64,9 +65,8 @@ class Adam(Optimizer):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self.eps_before_correction = eps_before_correction
 
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], group: dict[str, Any]) -> None:
+    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
         state = [self._state_arrays(params, name) for name in ("exp_avg", "exp_avg_sq", "step")]
-        settings = {name: group[name] for name in self.defaults}
         _adam_update(
             weights, grads, *state, **settings, decoupled=self._decoupled, eps_first=self.eps_before_correction
         )

@@ -1,11 +1,13 @@
 """What optimizers share: groups of parameters with their settings, and the state kept for each parameter."""
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from minidl.backend.device import Array
+from minidl.backend.device import CPU, Array, array_module, is_array
+from minidl.backend.recording import live_setting, note_use
 from minidl.tensor import Tensor
 from minidl.tensor.creation import zeros
 from minidl.tensor.modes import enable_grad
@@ -13,11 +15,14 @@ from minidl.tensor.storage import writable
 
 
 class Optimizer:
-    """Takes parameters, or dicts that each hold "params" and settings of their own. Subclasses write `_update`."""
+    """Takes parameters, or dicts that each hold "params" and settings of their own.
+
+    To write your own, override `step`: read `param_groups`, and keep what you need in `state[parameter]`.
+    """
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         self.defaults = defaults
-        self.param_groups: list[dict[str, Any]] = []
+        self.param_groups = []
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes a list of parameters: write [w], or model.parameters()")
@@ -30,7 +35,18 @@ class Optimizer:
                 "call it again, or keep list(model.parameters())."
             )
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """A dict for each group: its "params", and settings such as "lr", which may be changed between steps."""
+        note_use(self)  # here, because every `step` comes by, also one that a subclass wrote
+        return self._param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._param_groups = groups
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a dict of "params" and any settings that differ from the defaults."""
         given = param_group["params"]
         params = [given] if isinstance(given, Tensor) else list(given)
         if not all(isinstance(p, Tensor) and p.is_leaf for p in params):
@@ -53,12 +69,22 @@ class Optimizer:
         """Update every parameter that has a gradient. `closure`, if given, is called first and its result returned."""
         with enable_grad():
             loss = closure() if closure else None
-        for group in self.param_groups:
-            if params := [p for p in group["params"] if p.grad is not None]:
-                self._update(params, [writable(p) for p in params], [p.grad.array for p in params], group)
+        self._step()
         return loss
 
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], group: dict[str, Any]) -> None:
+    def _step(self, **options: Any) -> None:
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                settings = {name: _setting(group, name) for name in self.defaults} | options
+                self._update(params, [writable(p) for p in params], [p.grad.array for p in params], settings)
+
+    def _step_unless(self, skip: Tensor) -> Any:
+        """`step`, unless the boolean `skip` is true. The built-in optimizers leave that decision to the GPU."""
+        if skip.device == CPU or getattr(self.step, "__func__", None) is not Optimizer.step:
+            return None if skip.item() else self.step()
+        return self._step(skip=skip.array)
+
+    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
         """Change `weights`, the arrays of `params`, in place."""
         raise NotImplementedError(f"{type(self).__name__} needs a method named step")
 
@@ -67,6 +93,11 @@ class Optimizer:
         for p in params:
             if name not in self.state[p]:
                 self.state[p][name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
+        if moved := [p for p in params if self.state[p][name].device != p.device]:
+            raise RuntimeError(
+                f"a parameter was moved to {moved[0].device} after this optimizer's first step, and its state was not. "
+                "Call optimizer.load_state_dict(optimizer.state_dict()) after the move."
+            )
         return [self.state[p][name].array for p in params]
 
     def _parameters(self) -> list[Tensor]:
@@ -96,6 +127,32 @@ class Optimizer:
         self.state = defaultdict(dict, state)
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update(copy.deepcopy(saved), params=group["params"])
+
+
+def skippable(update: Callable[..., None]) -> Callable[..., None]:
+    """Give `update(weights, grads, *state)` the keyword `skip`, a 0-d boolean array: if it is true, nothing changes."""
+
+    @functools.wraps(update)
+    def update_or_skip(
+        weights: list[Array], grads: list[Array], *state: list[Array], skip: Array | None = None, **settings: Any
+    ) -> None:
+        before = [] if skip is None else [(array, array.copy()) for arrays in (weights, *state) for array in arrays]
+        update(weights, grads, *state, **settings)
+        for array, old in before:
+            array[...] = array_module(array).where(skip, old, array)
+
+    return update_or_skip
+
+
+def _setting(group: dict[str, Any], name: str) -> Any:
+    """What schedules move is a 0-d array while a step is recorded, so that its replays follow the schedule."""
+    scheduled = name in ("lr", "betas") or (name == "momentum" and group[name])
+    return live_setting(group, name) if scheduled else group[name]
+
+
+def is_on(momentum: Any) -> bool:
+    """Whether a momentum from `_setting` is above 0. One that is an array is, and cannot be read."""
+    return is_array(momentum) or momentum > 0
 
 
 def _fitted(name: str, value: Any, parameter: Tensor) -> Any:

@@ -1,11 +1,34 @@
 """Stochastic gradient descent."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any
 
 from minidl.backend.device import Array
-from minidl.optim.optimizer import Optimizer
+from minidl.backend.seam import kernel
+from minidl.optim.optimizer import Optimizer, is_on, skippable
 from minidl.tensor import Tensor
+
+
+@kernel
+@skippable
+def _sgd_update(
+    weights: list[Array],
+    grads: list[Array],
+    velocities: list[Array],  # empty without momentum
+    *,
+    lr: float,
+    momentum: float,
+    weight_decay: float,
+    nesterov: bool,
+) -> None:
+    for w, g, velocity in zip_longest(weights, grads, velocities):
+        if weight_decay:
+            g = g + weight_decay * w
+        if velocity is not None:
+            velocity[...] = momentum * velocity + g
+            g = g + momentum * velocity if nesterov else velocity
+        w -= lr * g
 
 
 class SGD(Optimizer):
@@ -24,12 +47,6 @@ class SGD(Optimizer):
             raise ValueError("nesterov=True needs a momentum above 0")
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov})
 
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], group: dict[str, Any]) -> None:
-        momentum, decay = group["momentum"], group["weight_decay"]
-        for p, w, g in zip(params, weights, grads, strict=True):
-            g = g + decay * w if decay else g
-            if momentum:
-                (velocity,) = self._state_arrays([p], "momentum_buffer")
-                velocity[...] = momentum * velocity + g
-                g = g + momentum * velocity if group["nesterov"] else velocity
-            w -= group["lr"] * g
+    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
+        velocities = self._state_arrays(params, "momentum_buffer") if is_on(settings["momentum"]) else []
+        _sgd_update(weights, grads, velocities, **settings)

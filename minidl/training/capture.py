@@ -1,0 +1,173 @@
+"""Step capture: record the GPU's work in a training step once, then replay it with no Python in between."""
+
+import contextvars
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from minidl.backend import precision
+from minidl.backend.device import CPU, is_array
+from minidl.backend.recording import listener
+from minidl.tensor import Tensor
+from minidl.tensor.modes import observer, switched
+from minidl.tensor.storage import writable
+from minidl.training.footprint import Footprint
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+_KEPT_CASES = 16  # each graph holds the memory of a whole step
+_WASTED_RECORDINGS = 2
+
+
+def capture(step: Step) -> Step:
+    """`step`, replayed as a CUDA graph when its tensors are on the GPU. On the CPU, each call is a plain call.
+
+    The first call runs plainly, the second records, and later ones copy the tensor arguments in and replay. Results are
+    detached copies. New shapes, other arguments or another train/eval mode get a graph of their own. Step the scheduler
+    and read values outside the step. Python side effects, such as appending to a list, stop after the second call.
+    """
+    cases: list[_Case] = []  # the most recently used comes first
+
+    @functools.wraps(step)
+    def captured(*args: Any, **kwargs: Any) -> Any:
+        if "cupy" not in sys.modules or listener.get() or observer.get():
+            return step(*args, **kwargs)
+        arguments, leaves = (args, kwargs), list[Any]()
+        layout = _flatten(arguments, leaves)
+        if any(is_array(leaf) or (isinstance(leaf, Tensor) and leaf.device == CPU) for leaf in leaves):
+            return step(*args, **kwargs)
+
+        key = layout, [_signature(leaf) for leaf in leaves], _switches()
+        case = next((case for case in cases if case.key == key and case.footprint.modes_match()), None) or _Case(key)
+        result = case.call(step, arguments, [leaf for leaf in leaves if _is_data(leaf)])
+        cases[:] = [case, *(other for other in cases if other is not case)][:_KEPT_CASES]
+        return result
+
+    return captured  # type: ignore[return-value]
+
+
+class _Case:
+    """The calls that one graph serves."""
+
+    def __init__(self, key: Any) -> None:
+        self.key = key
+        self.footprint = Footprint()
+        self.graph: Any = None
+        self.warm = False  # a plain call has made the optimizer's state, compiled kernels and chosen algorithms
+        self.plain_for_good = False
+        self.recordings_since_replay = 0
+        self.inputs: list[Tensor] = []
+        self.outputs: Any = None
+
+    def call(self, step: Callable[..., Any], arguments: Any, data: list[Tensor]) -> Any:
+        if self.graph and (change := self.footprint.change()):
+            self._drop_graph(change)
+        if self.plain_for_good:
+            return step(*arguments[0], **arguments[1])
+        if self.graph:
+            self._replay(data)
+        else:
+            self.inputs = [Tensor(tensor.array.copy()) for tensor in data]
+            inputs = iter(self.inputs)
+            args, kwargs = _map(lambda leaf: next(inputs) if _is_data(leaf) else leaf, arguments)
+            (self._record if self.warm else self._warm_up)(lambda: step(*args, **kwargs))
+        for given, own in zip(data, self.inputs, strict=True):
+            if own._storage.version:  # the step wrote to its argument
+                writable(given)[...] = own.array
+        return _map(_copy, self.outputs)
+
+    def _warm_up(self, run: Callable[[], Any]) -> None:
+        footprint = Footprint()
+        with switched(listener, footprint):
+            self.outputs = run()
+        footprint.write_back()
+        _flatten(self.outputs, results := list[Any]())
+        tensors = [*self.inputs, *footprint.tensors(), *(leaf for leaf in results if isinstance(leaf, Tensor))]
+        self.footprint, self.warm = footprint, True
+        self.plain_for_good = all(tensor.device == CPU for tensor in tensors)
+
+    def _record(self, run: Callable[[], Any]) -> None:
+        from minidl.backend.cuda.graph import Graph
+
+        graph = Graph()
+        footprint = Footprint(graph, self.footprint)
+        try:
+            with graph.recording(), switched(listener, footprint):
+                self.outputs = run()
+                footprint.write_back()
+        except BaseException:
+            footprint.undo()  # none of the recorded work has run
+            raise
+        graph.launch()
+        self.graph, self.footprint = graph, footprint
+        self.recordings_since_replay += 1
+        if change := footprint.change_by_step():
+            self._drop_graph(change)
+
+    def _replay(self, data: list[Tensor]) -> None:
+        for given, own in zip(data, self.inputs, strict=True):
+            own.array[...] = given.array
+        self.footprint.before_replay()
+        self.graph.launch()
+        self.footprint.after_replay()
+        self.recordings_since_replay = 0
+
+    def _drop_graph(self, change: str) -> None:
+        self.graph, self.warm = None, False
+        if self.recordings_since_replay >= _WASTED_RECORDINGS:
+            self.plain_for_good = True
+            warnings.warn(
+                f"this step runs uncaptured, because {change} keeps changing and a graph would not follow it. "
+                "Keep what changes in a GPU tensor, and update that in place.",
+                stacklevel=4,
+            )
+
+
+def _is_data(leaf: Any) -> bool:
+    """Whether an argument is copied into the graph. A tensor that collects a gradient must stay itself."""
+    return isinstance(leaf, Tensor) and not leaf.requires_grad
+
+
+def _signature(leaf: Any) -> Any:
+    if _is_data(leaf):
+        return leaf.shape, leaf.dtype
+    if isinstance(leaf, Tensor):
+        return id(leaf), id(leaf.array), leaf, leaf.array  # held, so that the ids are not reused
+    if not isinstance(leaf, Hashable):
+        raise TypeError(
+            f"a captured step cannot tell when its {type(leaf).__name__} argument changes. "
+            "Pass tensors, numbers and strings, or tuples, lists and dicts of them."
+        )
+    return type(leaf), leaf
+
+
+def _switches() -> Any:
+    """no_grad, autocast and the other blocks that the call is inside, and the TF32 switch."""
+    blocks = {switch: value for switch, value in contextvars.copy_context().items() if isinstance(value, bool)}
+    return blocks, precision.allow_tf32
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return Tensor(leaf.array.copy())
+    return leaf.copy() if is_array(leaf) else leaf
+
+
+def _flatten(tree: Any, leaves: list[Any]) -> Any:
+    """Add what nested tuples, lists and dicts hold to `leaves`, and return their layout."""
+    if isinstance(tree, dict):
+        return [(name, _flatten(item, leaves)) for name, item in tree.items()]
+    if isinstance(tree, tuple | list):
+        return type(tree), [_flatten(item, leaves) for item in tree]
+    leaves.append(tree)
+    return None
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: _map(function, item) for name, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))(_map(function, item) for item in tree)  # _make: a named tuple
+    return function(tree)

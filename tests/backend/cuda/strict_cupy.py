@@ -1,0 +1,221 @@
+"""A stand-in for the module `cupy`, so that the CUDA path runs without a GPU. It has only names that CuPy 14 has."""
+
+import importlib
+import sys
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+from minidl.backend import device, precision, seam
+from tests.backend.cuda import strict_array
+from tests.backend.cuda.strict_array import compute, copy_with_host, enqueue, ndarray, poison, state, wait_for_device
+
+_PLAIN = """
+    abs absolute add all amax amin any arange arccos arcsin arctan arctan2 argmax argmin around atleast_1d atleast_2d
+    bitwise_and bitwise_or bitwise_xor broadcast_arrays broadcast_to ceil clip copysign cos cosh count_nonzero cumprod
+    cumsum diag diagonal divide equal exp exp2 expand_dims expm1 eye flip floor floor_divide fmax fmin fmod full
+    full_like greater greater_equal hypot isclose isfinite isinf isnan ix_ less less_equal linspace log log10 log1p log2
+    logaddexp logical_and logical_not logical_or logical_xor max maximum mean min minimum mod moveaxis multiply
+    nan_to_num negative not_equal ones ones_like outer pad power prod ravel reciprocal remainder repeat reshape rint
+    roll round sign signbit sin sinh split sqrt square squeeze std subtract sum swapaxes take take_along_axis tan tanh
+    tile transpose tri tril triu true_divide trunc var where zeros zeros_like
+"""
+_WAITING = "allclose argsort argwhere array_equal bincount flatnonzero nonzero sort unique"
+_NO_ARRAYS = """
+    bool_ broadcast_shapes dtype finfo float16 float32 float64 iinfo inf int32 int64 nan newaxis pi promote_types uint8
+    uint64
+"""
+
+cupy = ModuleType("cupy")
+cupy.__version__ = "14.2.0"
+cupy.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
+
+
+def _function(function, waits=False):
+    def call(*args, **options):
+        if waits:
+            wait_for_device()
+        return compute(function, args, options, "K" if function.__name__.endswith("_like") else "C")
+
+    return call
+
+
+def _joining(function):
+    def call(arrays, *args, **options):
+        if len(arrays) > 8:
+            copy_with_host()  # CuPy uploads a table of their addresses
+        return compute(function, (list(arrays), *args), options)
+
+    return call
+
+
+def _uninitialized(memory):
+    state.allocator(memory.nbytes)
+    poison(memory)
+    if state.private_pool:  # other temporaries of the graph use this memory too
+        enqueue(lambda: poison(memory))
+    return ndarray(memory)
+
+
+def _asarray(data, dtype=None):
+    array = data if isinstance(data, ndarray) else strict_array.upload(np.asarray(data, dtype))
+    return array.astype(dtype or array.dtype, copy=False)
+
+
+vars(cupy).update({name: _function(getattr(np, name)) for name in _PLAIN.split()})
+vars(cupy).update({name: _function(getattr(np, name), waits=True) for name in _WAITING.split()})
+vars(cupy).update({name: getattr(np, name) for name in _NO_ARRAYS.split()})
+cupy.add.at = strict_array.add_at
+cupy.ndarray, cupy.matmul = ndarray, strict_array.matmul
+cupy.concatenate, cupy.stack = _joining(np.concatenate), _joining(np.stack)
+cupy.empty = lambda shape, dtype=float: _uninitialized(np.empty(shape, dtype))
+cupy.empty_like = lambda like, dtype=None: _uninitialized(np.empty_like(like._memory, dtype))
+cupy.asarray, cupy.array = _asarray, lambda data, dtype=None: _asarray(data, dtype).copy()
+cupy.asnumpy = lambda data: data.get() if isinstance(data, ndarray) else np.asarray(data)
+cupy.ascontiguousarray = lambda x: cupy.atleast_1d(x.astype(x.dtype, "C", copy=False))
+cupy.may_share_memory = lambda a, b: np.may_share_memory(a._memory, b._memory)
+
+
+class Graph:
+    launches = 0
+
+    def __init__(self, work):
+        self.work = work
+
+    def launch(self):
+        Graph.launches += 1
+        for work in self.work:
+            enqueue(work)
+
+
+class Stream:
+    current = None
+
+    def __init__(self, non_blocking=False):
+        self.ptr = id(self) if non_blocking else 0
+
+    def __enter__(self):
+        self.outer, Stream.current = Stream.current, self
+        return self
+
+    def __exit__(self, *_):
+        Stream.current = self.outer
+
+    def begin_capture(self):
+        assert self.ptr and self is Stream.current, "work on another stream would run at once"
+        state.recording = []
+
+    def end_capture(self):
+        work, state.recording = state.recording, None
+        return Graph(work)
+
+
+class MemoryPool:
+    limit = 2**32
+
+    def __init__(self, allocator=None):
+        self.allocator = allocator
+
+    def malloc(self, size):
+        if size > MemoryPool.limit:
+            raise MemoryError(f"Out of memory allocating {size:,} bytes")
+        return self.allocator and self.allocator(size)
+
+    def free_all_blocks(self):
+        pass
+
+
+@contextmanager
+def _using_allocator(allocator):
+    outer = state.allocator, state.private_pool
+    state.allocator, state.private_pool = allocator, allocator is not state.global_allocator
+    try:
+        yield
+    finally:
+        state.allocator, state.private_pool = outer
+
+
+def _set_allocator(allocator):
+    state.allocator = state.global_allocator = allocator
+
+
+cupy.get_default_memory_pool = MemoryPool
+cupy.cuda = SimpleNamespace(
+    Stream=Stream,
+    get_current_stream=lambda: Stream.current,
+    Memory=lambda size: size,
+    MemoryPointer=lambda memory, offset: memory,
+    MemoryPool=MemoryPool,
+    using_allocator=_using_allocator,
+    set_allocator=_set_allocator,
+    get_allocator=lambda: state.allocator,
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: 1,
+        getDevice=lambda: 0,
+        getDeviceProperties=lambda number: {"name": b"Stand-in"},
+        memGetInfo=lambda: (2**20, 2**32),
+        deviceSynchronize=wait_for_device,
+    ),
+)
+
+
+def _special_function(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _function(getattr(importlib.import_module("scipy.special"), name))
+
+
+def _module(name, **contents):
+    module = ModuleType(name)
+    vars(module).update(contents)
+    return module
+
+
+_special = _module("cupyx.scipy.special", __getattr__=_special_function)
+_scipy = _module("cupyx.scipy", special=_special)
+
+# What exists only while the stand-in is installed. minidl's CUDA modules join, since they are bound to it.
+_modules = {
+    "cupy": cupy,
+    "cupyx": _module("cupyx", scipy=_scipy),
+    "cupyx.scipy": _scipy,
+    "cupyx.scipy.special": _special,
+}
+_offers = {}
+
+
+def _swap():
+    """Exchange the stand-in's modules and fast kernels with those that are in place."""
+    names = {*_modules, "cupy", "cupyx", "cupyx.scipy", "cupyx.scipy.special"}
+    names |= {name for name in sys.modules if name.startswith("minidl.backend.cuda")}
+    for ours, live, keys in (
+        (_modules, sys.modules, names),
+        (_offers, seam._offers, [key for key in seam._offers if key[1] == "cuda"]),
+    ):
+        taken = {key: live.pop(key) for key in keys if key in live}
+        live.update(ours)
+        ours.clear()
+        ours.update(taken)
+    vars(sys.modules["minidl.backend"]).pop("cuda", None)
+    seam.why_not_fast.cache_clear()
+    device._start.cache_clear()
+    device.unread_checks.clear()
+
+
+@contextmanager
+def installed():
+    """Inside this block the device "cuda" is the stand-in. Nothing of it is left afterwards."""
+    state.recording, state.private_pool, Stream.current, Graph.launches = None, False, Stream(), 0
+    _set_allocator(MemoryPool().malloc)
+    tf32 = precision.allow_tf32
+    _swap()
+    try:
+        yield cupy
+    finally:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("minidl.backend.cuda"):
+                for value in vars(module).values():
+                    getattr(value, "cache_clear", lambda: None)()
+        _swap()
+        precision.allow_tf32 = tf32

@@ -1,0 +1,46 @@
+"""Devices for the tests. `-k gpu` picks the tests that need a real GPU, and `-k standin` their stand-in twins."""
+
+import functools
+
+import pytest
+
+from minidl import cuda
+from tests.backend.cuda import strict_cupy
+
+
+@functools.cache
+def _why_no_gpu():
+    return None if cuda.is_available() else cuda.describe()["GPU"]
+
+
+def _provide(kind):
+    if kind == "cpu":
+        yield "cpu"
+    elif kind == "standin":
+        with strict_cupy.installed():
+            yield "cuda"
+    elif reason := _why_no_gpu():
+        pytest.skip(f"GPU: {reason}")
+    else:
+        cuda.set_tf32_allowed(False)  # tolerances are for float32
+        yield "cuda"
+        cuda.set_tf32_allowed(True)
+
+
+@pytest.fixture(params=["cpu", "standin", "gpu"])
+def device(request):
+    """The name of each device in turn: "cpu", "cuda" on the strict stand-in for CuPy, and "cuda" on a real GPU."""
+    yield from _provide(request.param)
+
+
+@pytest.fixture(params=["standin", "gpu"])
+def cuda_device(request):
+    """As `device`, without the CPU."""
+    yield from _provide(request.param)
+
+
+@pytest.fixture
+def standin():
+    """The stand-in for CuPy, installed."""
+    with strict_cupy.installed() as cupy:
+        yield cupy

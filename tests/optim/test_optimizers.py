@@ -1,0 +1,120 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import minidl
+from minidl import optim
+
+CASES = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+    ("Adam", {}),
+    ("Adam", {"lr": 0.1, "betas": (0.0, 0.9), "eps": 0.1, "weight_decay": 0.1}),
+    ("AdamW", {"lr": 0.1}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.9, "eps": 0.1, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adadelta", {}),
+    ("Adadelta", {"lr": 0.5, "rho": 0.5, "eps": 0.01, "weight_decay": 0.1}),
+]
+each_optimizer = pytest.mark.parametrize(("name", "settings"), CASES, ids=[f"{n}{len(s)}" for n, s in CASES])
+
+
+def make(library, name, settings, dtype=np.float64, device="cpu"):
+    rng = np.random.default_rng(0)
+    values = [np.asarray(rng.normal(size=shape), dtype) for shape in [(3, 4), (), (5,)]]
+    params = [library.tensor(value, device=device, requires_grad=True) for value in values]
+    return params, getattr(library.optim, name)(
+        [{"params": params[:2]}, {"params": params[2:], "lr": 0.03}], **settings
+    )
+
+
+def train(params, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        used = params if step % 3 else params[1:]  # a parameter without a gradient must not age
+        sum((p + 0.1 * step).sin().sum() for p in used).backward()
+        optimizer.step()
+
+
+@each_optimizer
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 2e-4)])
+def test_weights_and_state_match_pytorch(name, settings, dtype, tolerance, device):
+    torch = pytest.importorskip("torch")
+    ours, theirs = make(minidl, name, settings, dtype, device), make(torch, name, settings, dtype)
+    train(*ours, range(5))
+    train(*theirs, range(5))
+    for p, q in zip(ours[0], theirs[0], strict=True):
+        np.testing.assert_allclose(p.tolist(), q.tolist(), rtol=tolerance, atol=tolerance)
+        state, expected = ours[1].state[p], theirs[1].state[q]
+        assert state.keys() == expected.keys()
+        for key in state:
+            np.testing.assert_allclose(state[key].tolist(), expected[key].tolist(), rtol=tolerance, atol=tolerance)
+
+
+@each_optimizer
+@pytest.mark.parametrize("way", ["state_dict", "deepcopy", "pickle"])
+def test_a_copy_goes_on_as_the_original_does(name, settings, way, device):
+    params, optimizer = make(minidl, name, settings, device=device)
+    train(params, optimizer, range(2))
+    if way == "state_dict":
+        twins, twin = make(minidl, name, settings | {"lr": 7}, device=device)
+        for p, q in zip(params, twins, strict=True):
+            q.data.copy_(p.data)
+        twin.load_state_dict(optimizer.state_dict())
+    elif way == "deepcopy":
+        twins, twin = copy.deepcopy((params, optimizer))
+    else:
+        twins, twin = pickle.loads(pickle.dumps((params, optimizer)))
+    train(params, optimizer, range(2, 5))
+    train(twins, twin, range(2, 5))
+    assert [p.tolist() for p in params] == [p.tolist() for p in twins]
+
+
+def test_a_subclass_overrides_step(device):
+    class SignDescent(optim.Optimizer):
+        def __init__(self, params, lr):
+            super().__init__(params, dict(lr=lr))  # noqa: C408
+
+        @minidl.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for p in group["params"]:
+                    self.state[p]["count"] = self.state[p].get("count", 0) + 1
+                    p.sub_(p.grad.sign(), alpha=group["lr"])
+
+    w = minidl.tensor([1.0, -2.0], device=device, requires_grad=True)
+    optimizer = SignDescent([w], lr=0.25)
+    (w * w).sum().backward()
+    optimizer.step()
+    assert w.tolist() == [0.75, -1.75]
+    assert optimizer.state_dict()["state"] == {0: {"count": 1}}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("SGD", {"lr": -1}), ("Adam", {"betas": (1, 0.9)}), ("RMSprop", {"alpha": 2}), ("Adadelta", {"rho": -1})],
+)
+def test_a_bad_setting_is_named(name, settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        make(minidl, name, settings)
+
+
+def test_state_of_another_optimizer_is_refused():
+    with pytest.raises(ValueError, match="not from a RMSprop"):
+        make(minidl, "RMSprop", {})[1].load_state_dict(make(minidl, "Adam", {})[1].state_dict())
+
+
+def test_state_left_on_another_device_is_explained(cuda_device):
+    layer = minidl.nn.Linear(2, 1)
+    optimizer = optim.Adam(layer.parameters())
+    layer(minidl.ones(1, 2)).sum().backward()
+    optimizer.step()
+    layer.to(cuda_device)
+    with pytest.raises(RuntimeError, match="load_state_dict"):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert optimizer.state[layer.bias]["step"].item() == 2
