@@ -1,0 +1,74 @@
+"""The `minidl` command. A subcommand is a module with a docstring, `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import contextlib
+import inspect
+import io
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from minidl import __version__
+from minidl.cli import evaluate, info, predict, train
+from minidl.layers.norm.sync import Communicator
+from minidl.training.parallel import is_first, world
+
+__all__ = ["main"]
+
+_COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "info": info}
+_FIRST_RANKS_HEAD_START = 2.0  # seconds
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return the exit status: 0, 1 for an error, 2 for bad usage, 130 after Ctrl-C."""
+    args, comm = _parser().parse_args(argv), None
+    try:
+        comm = world()
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stdout if is_first(comm) else io.StringIO()):
+            warnings.showwarning = _print_note if is_first(comm) else lambda *_: None  # type: ignore[assignment]
+            return _COMMANDS[args.command].run(args) or 0
+    except KeyboardInterrupt:
+        return _fail("minidl: interrupted", 130, comm)
+    except Exception as error:  # users' own models and norms can raise anything
+        return _fail(traceback.format_exc() if args.traceback else f"minidl: error: {_describe(error)}", 1, comm)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="minidl", description="Train image classifiers and compare their norms.")
+    parser.add_argument("--version", action="version", version=f"minidl {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        text = inspect.getdoc(module) or name
+        command = commands.add_parser(
+            name, help=text.splitlines()[0], description=text, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        module.add_arguments(command)
+        command.add_argument("--traceback", action="store_true", help="on an error, show where it was raised")
+    return parser
+
+
+def _print_note(message: Warning | str, *_: Any) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory. Try a smaller --batch-size or --image-size. {error}"
+    if isinstance(error, ValueError | TypeError | IndexError | RuntimeError | OSError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {place.filename}, line {place.lineno}: {error} (--traceback shows more)"
+
+
+def _fail(message: str, status: int, comm: Communicator) -> int:
+    if not is_first(comm):
+        time.sleep(_FIRST_RANKS_HEAD_START)  # most errors strike all ranks, and are then told once
+        message = f"rank {comm.rank}: {message}"
+    sys.stdout.flush()
+    print(message, file=sys.stderr, flush=True)
+    if comm is not None:
+        comm.Abort(status)  # the other ranks may be waiting for this one
+    return status

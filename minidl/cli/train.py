@@ -1,0 +1,128 @@
+"""Train an image classifier. With no options: a small CNN on the bundled Fashion-MNIST sample.
+
+The run's folder gets a checkpoint, the weights, metrics.jsonl and curves.png. Ctrl-C saves and stops, and the same
+command with --resume goes on. Under mpiexec, each batch is split over the ranks.
+"""
+
+import argparse
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from minidl.backend import seam
+from minidl.cli.options import add_settings, given_settings
+from minidl.training import Diverged
+from minidl.training.checkpoint import CHECKPOINT
+from minidl.training.parallel import gather, is_first, world
+from minidl.training.runs import Run
+
+_SLOW_EPOCH = 5.0  # seconds; after quicker ones, drawing the curves would be a fair share of the time
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    group = parser.add_argument_group("run folder")
+    group.add_argument("--out", type=Path, metavar="FOLDER", help="where to write (default: a new folder under runs/)")
+    group.add_argument(
+        "--save-every", type=float, default=60, metavar="SECONDS", help="save this often within an epoch (default: 60)"
+    )
+    existing = group.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="continue the run, or start it if there is none")
+    existing.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.save_every >= 0:
+        raise ValueError(f"--save-every must be 0 or more, not {args.save_every}")
+    out = args.out and args.out.expanduser()
+    with Run(given_settings(args), out, resume=args.resume, overwrite=args.overwrite, comm=world()) as job:
+        trainer, folder = job.trainer, shlex.quote(str(job.folder))
+        _introduce(job, args.resume)
+        try:
+            _train(job, args.save_every)
+        except Diverged as error:
+            kept = f" The last good checkpoint is in {folder}." if (job.folder / CHECKPOINT).exists() else ""
+            raise Diverged(f"{error}{kept}") from error
+        finally:
+            job.draw()
+    if trainer.steps_done < trainer.total_steps:
+        print(f"Saved at step {trainer.steps_done} of {trainer.total_steps}. To go on:")
+        print(f"  minidl train --resume --out {folder}", flush=True)
+        return 130
+    print(f"Test accuracy {trainer.history[-1].test_accuracy:.2%}. For more: minidl eval {folder}")
+    return 0
+
+
+def _introduce(job: Run, resume: bool) -> None:
+    trainer, settings = job.trainer, job.trainer.settings
+    shape = "x".join(map(str, trainer.classifier.inputs.shape))
+    parameters = sum(p.numel() for p in trainer.model.parameters())
+    ranks = "" if job.comm is None else f", {job.comm.size} ranks"
+    slow = seam.why_not_fast(settings.device)
+    kernels = f"reference kernels, since {slow}" if slow else "fast kernels, compiled on first use"
+    print(f"{settings.title}: {parameters:,} parameters, peak learning rate {settings.peak_lr:g}")
+    print(f"{sum(trainer.batches.sizes):,} training and {len(trainer.data.test):,} test images of {shape}")
+    print(f"{settings.device}, {settings.dtype}{ranks}; {kernels}")
+    if trainer.steps_done == trainer.total_steps:
+        print(f"{job.folder} has already finished")
+    elif trainer.steps_done:
+        print(f"Resuming {job.folder} after step {trainer.steps_done} of {trainer.total_steps}")
+    else:
+        print(f"{'Found no checkpoint to resume. ' if resume else ''}Writing to {job.folder}")
+    sys.stdout.flush()
+
+
+def _train(job: Run, save_every: float) -> None:
+    """Step to the end or to a Ctrl-C, saving after each epoch and in between."""
+    from tqdm import tqdm
+
+    trainer, saved_at = job.trainer, time.monotonic()
+    hidden = None if is_first(job.comm) else True  # None shows the bar on a terminal only
+    bar = tqdm(total=trainer.total_steps, initial=trainer.steps_done, unit="step", leave=False, disable=hidden)
+    with bar, _deferred_interrupt() as interrupted:
+        for _ in trainer.steps():
+            bar.update()
+            if trainer.tally.images:
+                bar.set_postfix_str(f"loss {trainer.tally.loss / trainer.tally.images:.3f}", refresh=False)
+            # Saving takes all ranks, whose clocks and signals may differ.
+            votes = gather((interrupted.is_set(), time.monotonic() - saved_at >= save_every), job.comm)
+            stop, is_due = map(any, zip(*votes, strict=True))
+            ends_epoch = trainer.steps_done % len(trainer.batches) == 0
+            if stop or is_due or ends_epoch:
+                job.save()
+                saved_at = time.monotonic()
+            if ends_epoch:
+                last = trainer.history[-1]
+                bar.write(
+                    f"epoch {last.epoch}/{trainer.settings.epochs}  train loss {last.train_loss:.4f}  "
+                    f"test accuracy {last.test_accuracy:.2%}  {last.seconds:.1f} s"
+                )
+                sys.stdout.flush()
+                if last.seconds > _SLOW_EPOCH:
+                    job.draw()
+            if stop:
+                return
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Ctrl-C sets the event, so that no step is cut in half. A second Ctrl-C stops at once."""
+    interrupted = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield interrupted
+        return
+
+    def note(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    previous = signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,117 @@
+"""What a checkpoint holds, and the two ways to use one: to go on training, or to classify."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minidl.backend.random import default_generator
+from minidl.data import ImageData
+from minidl.serialization import load
+from minidl.training.batches import Inputs
+from minidl.training.classifier import Classifier
+from minidl.training.parallel import gather
+from minidl.training.settings import Settings
+from minidl.training.trainer import Epoch, Tally, Trainer
+
+FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint.safetensors"
+
+
+def snapshot(trainer: Trainer) -> dict[str, Any]:
+    """All that it takes to go on. The schedule, the order and the augmentation follow from `steps_done`."""
+    trainer.check()
+    return {
+        "format_version": FORMAT_VERSION,
+        "settings": asdict(trainer.settings),
+        "classes": trainer.classifier.classes,
+        "inputs": asdict(trainer.classifier.inputs),
+        "model": trainer.model.state_dict(),
+        "optimizer": trainer.optimizer.state_dict()["state"],
+        "scaler": {},
+        "random": gather(default_generator.get_state(), trainer.comm),
+        "steps_done": trainer.steps_done,
+        "tally": asdict(trainer.tally),
+        "history": [record._asdict() for record in trainer.history],
+    }
+
+
+def restore(trainer: Trainer, state: dict[str, Any]) -> None:
+    """Bring a new trainer to the point of a `snapshot`."""
+    trainer.model.load_state_dict(state["model"])
+    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state["optimizer"]})
+    for _ in range(state["steps_done"]):
+        trainer.schedule.step()
+    rank = 0 if trainer.comm is None else trainer.comm.rank
+    if rank < len(state["random"]):  # a rank that the run did not have before keeps its fresh stream
+        default_generator.set_state(state["random"][rank])
+    trainer.steps_done, trainer.tally = state["steps_done"], Tally(**state["tally"])
+    trainer.history = [Epoch(**record) for record in state["history"]]
+
+
+def fingerprint(data: ImageData) -> int:
+    """A checksum that tells changed data from data that has only moved."""
+    checksum = 0
+    for array in (data.train.images, data.train.labels, data.test.images, data.test.labels):
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    return checksum
+
+
+def checkpoint_path(run: str | os.PathLike[str]) -> Path:
+    """The checkpoint of a run, which is named by its folder or by that file."""
+    path = Path(run).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"there is no run at {run}. Give the folder that `minidl train` wrote.")
+    if path.is_dir() and not (path / CHECKPOINT).exists():
+        raise FileNotFoundError(f"{run} holds no {CHECKPOINT}. Give the folder of a run that has finished an epoch.")
+    return path / CHECKPOINT if path.is_dir() else path
+
+
+def check_version(contents: Any, path: Path) -> None:
+    if not isinstance(contents, dict) or "format_version" not in contents:
+        raise ValueError(f"{path} is not from `minidl train`. To start a run from bare weights, use --weights.")
+    if contents["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {contents['format_version']}; upgrade minidl to read it")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    state = load(path)
+    check_version(state, path)
+    return state
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name the file when an entry that it should have is missing."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: it lacks the entry {error}") from error
+
+
+def load_classifier(
+    run: str | os.PathLike[str], *, device: str = "cpu", model: str | None = None, norm: str | None = None
+) -> Classifier:
+    """The model of a run folder or checkpoint, in evaluation mode, with its class names and input scaling.
+
+    A run of your own model or norm imports that file again. If it has moved, pass `model` or `norm`.
+    """
+    path = checkpoint_path(run)
+    state = read_checkpoint(path)
+    with blaming(path):
+        settings, inputs = Settings(**state["settings"]), Inputs(**state["inputs"])
+        classes, weights = state["classes"], state["model"]
+    moved = replace(settings, device=device, model=model or settings.model, norm=norm or settings.norm)
+    if changes := settings.changes_in(moved):
+        raise ValueError(f"{run} was trained with {', '.join(changes)}. Only the folder of a file may differ.")
+    if device == "cpu" and settings.dtype == "float16":
+        moved = replace(moved, dtype="float32")  # which the weights are, and which is far faster here
+    classifier = Classifier.untrained(moved, inputs, classes)
+    classifier.model.load_state_dict(weights)
+    classifier.model.eval()
+    return classifier

@@ -1,0 +1,91 @@
+"""A model together with what it takes to use it."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from minidl import serialization
+from minidl.data import Split, load
+from minidl.layers import Module
+from minidl.tensor import Tensor
+from minidl.tensor.modes import autocast, no_grad
+from minidl.training.batches import Inputs
+from minidl.training.models import build_model
+from minidl.training.settings import Settings
+
+_LEAST_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A `model`, the `inputs` that it takes, the names of its `classes`, and the `settings` that it was made with."""
+
+    model: Module
+    inputs: Inputs
+    classes: list[str]
+    settings: Settings
+
+    @classmethod
+    def untrained(cls, settings: Settings, inputs: Inputs, classes: list[str]) -> "Classifier":
+        model = build_model(settings.model, inputs.shape, len(classes), settings.norm)
+        return cls(model.to(settings.device, np.promote_types(settings.dtype, np.float32)), inputs, classes, settings)
+
+    def scores(self, x: Tensor) -> Tensor:
+        """The model's output (N, classes) for scaled images, in whatever mode the model is in."""
+        with autocast(self.settings.dtype == "float16"):
+            scores = self.model(x)
+        wanted, got = (len(x), len(self.classes)), getattr(scores, "shape", type(scores).__name__)
+        if got != wanted:
+            raise ValueError(
+                f"the model must give one score for each image and class, shape {wanted}, but gave {got}. "
+                f"End it with nn.Linear(..., {len(self.classes)})."
+            )
+        return scores
+
+    @no_grad()
+    def log_probabilities(self, images: np.ndarray) -> np.ndarray:
+        """(N, classes) for uint8 images (N, C, H, W). It leaves the model in evaluation mode."""
+        if images.dtype != np.uint8 or images.shape[1:] != self.inputs.shape:
+            raise ValueError(
+                f"this model takes uint8 images of shape {self.inputs.shape}, not {images.dtype} {images.shape[1:]}"
+            )
+        self.model.eval()
+        result = np.empty((len(images), len(self.classes)))
+        count = math.ceil(len(images) / max(self.settings.batch_size, _LEAST_BATCH))
+        for number in range(count):  # even parts, as a norm without running statistics cannot take a leftover of one
+            part = slice(len(images) * number // count, len(images) * (number + 1) // count)
+            scores = self.scores(Tensor(self.inputs.scale(images[part], self.settings)))
+            result[part] = scores.double().log_softmax(1).cpu().numpy()
+        return result
+
+    def probabilities(self, images: np.ndarray) -> np.ndarray:
+        """The exponential of `log_probabilities`."""
+        return np.exp(self.log_probabilities(images))
+
+    def load_weights(self, path: str) -> None:
+        """Copy in a state_dict from a safetensors file, such as PyTorch or an earlier run wrote."""
+        state = serialization.load(Path(path).expanduser())
+        if not isinstance(state, dict):
+            raise ValueError(f"{path} holds a {type(state).__name__}, not a state_dict")
+        self.model.load_state_dict(state["model"] if isinstance(state.get("model"), dict) else state)
+
+    def test_split(self, data: str | None = None) -> Split:
+        """The test images of `data`, by default the model's own, at the model's size and labelled in its order."""
+        source, (_, height, width) = data or self.settings.data, self.inputs.shape
+        found = load(source, size=(height, width))
+        if set(found.classes) <= set(self.classes):
+            label_of = {name: label for label, name in enumerate(self.classes)}
+            relabelled = np.array([label_of[name] for name in found.classes])[found.test.labels]
+            return found.test if found.classes == self.classes else Split(found.test.images, relabelled)
+        if len(found.classes) == len(self.classes) and (_are_numbered(found.classes) or _are_numbered(self.classes)):
+            warnings.warn(f"{source} names its classes otherwise, so they are matched by number.", stacklevel=2)
+            return found.test
+        unknown = next(name for name in found.classes if name not in self.classes)
+        raise ValueError(f"{source} has the class {unknown!r}, which the model was not trained on")
+
+
+def _are_numbered(classes: list[str]) -> bool:
+    return all(name == str(label) for label, name in enumerate(classes))

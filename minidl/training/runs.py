@@ -1,0 +1,186 @@
+"""A run's folder: claiming it, filling it, and going on from it."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from minidl.layers.norm.sync import Communicator
+from minidl.serialization import _replace_file, save
+from minidl.training import checkpoint, plots
+from minidl.training.checkpoint import CHECKPOINT, FORMAT_VERSION
+from minidl.training.parallel import gather, is_first
+from minidl.training.settings import Settings
+from minidl.training.trainer import Trainer
+
+_RUNS = Path("runs")
+_SETTINGS, _METRICS, _WEIGHTS, _CURVES = "settings.json", "metrics.jsonl", "weights.safetensors", "curves.png"
+_RESULTS = (CHECKPOINT, _WEIGHTS, _METRICS, _CURVES, "confusion.png", "mistakes.png")
+
+
+class Run(contextlib.ExitStack):
+    """A `trainer` and its `folder`, which no other run can take until the `with` block ends. Rank 0 alone writes.
+
+    `given` holds the fields of Settings that the user chose. On `resume`, the others are the run's own.
+    """
+
+    def __init__(
+        self, given: dict[str, Any], out: Path | None, *, resume: bool, overwrite: bool, comm: Communicator = None
+    ) -> None:
+        super().__init__()
+        self.comm, self._overwrite = comm, overwrite
+        settings = Settings(**given).anchored()
+        given = {name: getattr(settings, name) for name in given}
+        if out is None and overwrite:
+            raise ValueError("--overwrite needs --out, to say which run to replace")
+        if out is None and resume:
+            out = self._agreed(_newest_run(given))
+        self._state = None
+        if out is not None and resume:
+            settings = self._read_earlier(out, given) or settings
+        elif out is not None:
+            self._refuse_to_replace(out)
+
+        # A resumed run needs its first weights no more, and their file may be gone.
+        self.trainer = Trainer(replace(settings, weights=None) if self._state else settings, comm=comm)
+        self.trainer.settings, self._fingerprint = settings, checkpoint.fingerprint(self.trainer.data)
+        self.folder = self._agreed(out or (_new_folder(settings) if is_first(comm) else None))
+        if self._state:
+            self._restore(self._state)
+
+    def __enter__(self) -> "Run":
+        if not is_first(self.comm):
+            return self
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as claim:
+            _lock(self.folder, claim)
+            if not self._state:
+                self._refuse_to_replace(self.folder)  # again, as another run may have ended here meanwhile
+            for draft in self.folder.glob(".*.partial"):  # what a kill left of a save
+                draft.unlink()
+            if not self._overwrite:
+                self._write_settings()
+            if self._state:  # the kill may have come between the checkpoint and the files that follow from it
+                self._write_results()
+            self.push(claim.pop_all())
+        return self
+
+    def _agreed(self, value: Any) -> Any:
+        return gather(value, self.comm)[0]
+
+    def _refuse_to_replace(self, folder: Path) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise NotADirectoryError(f"--out must be a folder, but {folder} is a file")
+        found = [name for name in _RESULTS if (folder / name).exists()]
+        if (folder / _SETTINGS).exists() and not _saved_settings(folder):
+            found.append(_SETTINGS)
+        if found and not self._overwrite:
+            raise FileExistsError(
+                f"{folder} already holds {found[0]}. Pass --resume to continue that run, --overwrite to replace it, "
+                "or choose another --out."
+            )
+
+    def _read_earlier(self, folder: Path, given: dict[str, Any]) -> Settings | None:
+        if (path := folder / CHECKPOINT).exists():
+            self._state = checkpoint.read_checkpoint(path)
+            with checkpoint.blaming(path):
+                saved: Settings | None = Settings(**self._state["settings"])
+        elif (folder / _METRICS).exists():
+            raise FileNotFoundError(f"{folder} has lost its {CHECKPOINT}. To start it again, use --overwrite.")
+        else:
+            saved = _saved_settings(folder)
+        if saved is None:
+            return None
+        settings = replace(saved, **given)
+        if changes := saved.changes_in(settings):
+            raise ValueError(
+                f"cannot resume with other settings: {folder} has {'; '.join(changes)}. Leave those options out, or "
+                f"start a new run from its weights with --weights {folder / _WEIGHTS}."
+            )
+        return settings
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        with checkpoint.blaming(self.folder / CHECKPOINT):
+            if state["data_fingerprint"] != self._fingerprint:
+                raise ValueError(
+                    f"cannot resume: {self.trainer.settings.data} is not the data that {self.folder} was trained on "
+                    f"(then {state['settings']['data']})"
+                )
+            checkpoint.restore(self.trainer, state)
+
+    def save(self) -> None:
+        """Write the checkpoint, then what follows from it. A diverged trainer raises, and the last one stays."""
+        state = checkpoint.snapshot(self.trainer) | {"data_fingerprint": self._fingerprint}
+        if not is_first(self.comm):
+            return
+        save(state, self.folder / CHECKPOINT)
+        if self._overwrite:  # only now, so that a run that fails to start costs nothing
+            for name in _RESULTS[1:]:
+                (self.folder / name).unlink(missing_ok=True)
+            self._write_settings()
+            self._overwrite = False
+        self._write_results()
+
+    def _write_settings(self) -> None:
+        contents = {"format_version": FORMAT_VERSION, "settings": asdict(self.trainer.settings)}
+        _replace_file(self.folder / _SETTINGS, f"{json.dumps(contents, indent=2)}\n".encode())
+
+    def _write_results(self) -> None:
+        save(self.trainer.model.state_dict(), self.folder / _WEIGHTS)
+        lines = "".join(f"{json.dumps(record._asdict())}\n" for record in self.trainer.history)
+        _replace_file(self.folder / _METRICS, lines.encode())
+
+    def draw(self) -> None:
+        """Draw the curves of the epochs so far."""
+        if is_first(self.comm) and self.trainer.history:
+            plots.plot_curves(self.trainer.history, self.trainer.settings.title, self.folder / _CURVES)
+
+
+def _saved_settings(folder: Path) -> Settings | None:
+    """The settings of the run in `folder`, if it has any that this version can read."""
+    try:
+        contents = json.loads((folder / _SETTINGS).read_bytes())
+        return Settings(**contents["settings"]) if contents["format_version"] == FORMAT_VERSION else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _newest_run(given: dict[str, Any]) -> Path | None:
+    """The run that this very command started, or else the newest that agrees with the options given."""
+    candidates, asked = [], Settings(**given)
+    for path in _RUNS.glob(f"*/{_SETTINGS}"):
+        saved = _saved_settings(path.parent)
+        if saved and not saved.changes_in(replace(saved, **given)) and given.get("data", saved.data) == saved.data:
+            candidates.append((saved == asked, path.stat().st_mtime_ns, path.parent))
+    return max(candidates)[-1] if candidates else None
+
+
+def _new_folder(settings: Settings) -> Path:
+    name = re.sub(r"[^\w-]+", "-", f"{Path(settings.model).name}-{Path(settings.data).name}")[:80]
+    for number in itertools.count(1):
+        folder = _RUNS / f"{name}-{number}"
+        if not os.path.lexists(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            break
+    return folder
+
+
+def _lock(folder: Path, owner: contextlib.ExitStack) -> None:
+    """The system drops this lock with the process, so a killed run leaves none behind."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    owner.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise RuntimeError(f"another run is writing to {folder}. Stop it, or choose another --out.") from None
+    except OSError:
+        pass  # NFS cannot lock a folder

@@ -1,0 +1,175 @@
+"""The training loop."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl import optim
+from minidl.backend.random import manual_seed
+from minidl.data import ImageData
+from minidl.layers import functional as F
+from minidl.layers.norm.sync import Communicator
+from minidl.tensor import Tensor
+from minidl.tensor.shapes import stack
+from minidl.training.batches import DROPOUT, Batches, limited, load_data, stream
+from minidl.training.classifier import Classifier
+from minidl.training.parallel import DataParallel, all_reduce, gather, shard
+from minidl.training.settings import Settings
+
+_GPU_STEPS_A_READING = 50  # reading the loss makes the host wait for the GPU
+
+
+class Diverged(RuntimeError):
+    """The loss, a weight or the model's output is no longer a finite number."""
+
+
+class Epoch(NamedTuple):
+    """One line of metrics.jsonl."""
+
+    epoch: int  # from 1
+    train_loss: float  # this and the next are means over the epoch's batches, in training mode
+    train_accuracy: float
+    test_loss: float
+    test_accuracy: float  # from 0 to 1
+    seconds: float  # with the test
+    seconds_per_step: float  # the median, which leaves out compilation
+
+
+@dataclass
+class Tally:
+    """Sums over the steps of the epoch so far."""
+
+    loss: float = 0.0
+    correct: float = 0.0
+    images: float = 0.0
+    seconds: float = 0.0
+
+
+class Trainer:
+    """A run in progress: its `model`, the `history` of finished epochs, and `steps_done` out of `total_steps`.
+
+    `data` saves loading `settings.data` again. With `comm`, each batch is split over its ranks.
+    It seeds the global random stream.
+    """
+
+    def __init__(self, settings: Settings, data: ImageData | None = None, comm: Communicator = None) -> None:
+        self.settings, self.comm, self.data = settings, comm, data or load_data(settings)
+        self.batches = Batches(limited(self.data.train, settings.limit), settings)
+        if comm is not None and (smallest := min(self.batches.sizes)) < comm.size:
+            raise ValueError(f"a batch of {smallest} cannot be split over {comm.size} ranks: raise the batch size")
+        self.steps_done, self.total_steps = 0, settings.epochs * len(self.batches)
+        self.history: list[Epoch] = []
+        self.tally = Tally()
+
+        manual_seed(settings.seed)
+        self.classifier = Classifier.untrained(settings, self.batches.inputs, self.data.classes)
+        self.model = self.classifier.model
+        if settings.weights:
+            self.classifier.load_weights(settings.weights)
+        self._parallel = DataParallel(self.model, comm)
+        manual_seed(int(stream(settings.seed, DROPOUT, 0 if comm is None else comm.rank).integers(2**63)))
+
+        self.optimizer = _optimizer(self.classifier)
+        self.schedule = _schedule(settings, self.optimizer, self.total_steps)
+        # A graph cannot hold the all-reduce, which goes through the host.
+        self._step = self._plain_step
+        self._unread: list[Tensor] = []
+        self._unread_seconds = 0.0
+        self._step_seconds: list[float] = []
+
+    def _plain_step(self, images: Tensor, labels: Tensor) -> Tensor:
+        self.optimizer.zero_grad()
+        scores = self.classifier.scores(images)
+        loss = F.cross_entropy(scores, labels, label_smoothing=self.settings.label_smoothing)
+        self._parallel.backward(loss, len(labels))
+        self.optimizer.step()
+        correct = (scores.argmax(1) == labels).double().sum()
+        return stack([loss.detach().double() * len(labels), correct, correct.new_full((), len(labels))])
+
+    def steps(self) -> Iterator[None]:
+        """Train to the end, yielding after each step. The last step of an epoch includes its test."""
+        while self.steps_done < self.total_steps:
+            start = time.perf_counter()
+            for images, labels in self.batches.starting_at(self.steps_done):
+                if not self.model.training:
+                    self.model.train()
+                self._unread.append(self._step(shard(images, self.comm), shard(labels, self.comm)))
+                self.schedule.step()
+                self.steps_done += 1
+                self._unread_seconds += time.perf_counter() - start
+                if self.steps_done % len(self.batches) == 0:
+                    self._finish_epoch()
+                elif self.settings.device == "cpu" or len(self._unread) >= _GPU_STEPS_A_READING:
+                    self._read_losses()
+                yield
+                start = time.perf_counter()
+
+    def _read_losses(self) -> None:
+        if not self._unread:
+            return
+        start = time.perf_counter()
+        loss, correct, images = all_reduce(stack(self._unread).sum(0), self.comm).tolist()
+        seconds, tally = self._unread_seconds + time.perf_counter() - start, self.tally
+        self.tally = Tally(tally.loss + loss, tally.correct + correct, tally.images + images, tally.seconds + seconds)
+        self._step_seconds.append(seconds / len(self._unread))
+        self._unread, self._unread_seconds = [], 0.0
+        if not math.isfinite(loss):
+            raise self._diverged(f"the loss is {loss}")
+
+    def check(self) -> None:
+        """Bring `tally` up to date, and raise Diverged unless the loss and all weights are finite."""
+        self._read_losses()
+        for name, parameter in self.model.named_parameters():
+            if not parameter.isfinite().all():
+                raise self._diverged(f"the parameter {name} holds NaN or inf")
+
+    def _diverged(self, sign: str) -> Diverged:
+        return Diverged(
+            f"training diverged: {sign} after step {self.steps_done} of {self.total_steps}. "
+            f"Try a learning rate below {self.settings.peak_lr:g}, or test your own norm with `minidl check-norm`."
+        )
+
+    def _finish_epoch(self) -> None:
+        self.check()
+        start, test = time.perf_counter(), self.data.test
+        own = self.classifier.log_probabilities(shard(test.images, self.comm))
+        scores = np.concatenate(gather(own, self.comm))
+        if np.isnan(scores).any() or not math.isfinite(loss := -scores[np.arange(len(test)), test.labels].mean()):
+            raise self._diverged("the output for the test images holds NaN or inf")
+        record = Epoch(
+            epoch=len(self.history) + 1,
+            train_loss=self.tally.loss / self.tally.images,
+            train_accuracy=self.tally.correct / self.tally.images,
+            test_loss=float(loss),
+            test_accuracy=float(np.mean(scores.argmax(1) == test.labels)),
+            seconds=self.tally.seconds + time.perf_counter() - start,
+            seconds_per_step=statistics.median(self._step_seconds),
+        )
+        self.history.append(record)
+        self.tally, self._step_seconds = Tally(), []
+
+
+def _optimizer(classifier: Classifier) -> optim.Optimizer:
+    settings, parameters = classifier.settings, classifier.model.parameters()
+    if settings.optimizer == "sgd":
+        return optim.SGD(parameters, settings.peak_lr, momentum=0.9, weight_decay=settings.weight_decay)
+    return optim.AdamW(parameters, settings.peak_lr, weight_decay=settings.weight_decay)
+
+
+def _schedule(settings: Settings, optimizer: optim.Optimizer, steps: int) -> optim.lr_scheduler.LRScheduler:
+    if settings.schedule == "constant":
+        return optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+    return optim.lr_scheduler.OneCycleLR(optimizer, settings.peak_lr, total_steps=steps)
+
+
+def train(settings: Settings, data: ImageData | None = None, comm: Communicator = None) -> Trainer:
+    """Make a `Trainer` and run it to the end, printing and writing nothing."""
+    trainer = Trainer(settings, data, comm)
+    for _ in trainer.steps():
+        pass
+    return trainer
