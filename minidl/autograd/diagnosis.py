@@ -116,12 +116,17 @@ class Comparison:
             copies = np.prod(wider) / self.x.numel() if wider else np.nan
             slip = f"The backward pass is off by a constant factor: it gives {factor:.4g} times the true value."
             return f"{slip} {summing}, not their mean or one of them." if np.isclose(factor * copies, 1) else slip
-        if wider and agree(got[got != 0], expected[got != 0]):
-            return f"A sum is missing. {summing}, but only some of them were counted."
+        if agree(got[got != 0], expected[got != 0]):
+            if wider:
+                return f"A sum is missing. {summing}, but only some of them were counted."
+            return "Some paths are missing: an element that moves several outputs gets the sum of what they send back."
         if agree(np.sort(got, axis=None), np.sort(expected, axis=None)):
             slip = "The right values are in the wrong places: look for a missing or an extra transpose or flip."
             return f"{slip} {summing}: is the sum over the right axis?" if wider else slip
-        advice = "Derive the rule again for a single element, and see that it is multiplied by the incoming gradient."
+        advice = (
+            "Derive the rule again for a single element. Is it multiplied by the incoming gradient, and is there a "
+            "term for each path, where a value is used more than once?"
+        )
         return f"{advice} {summing}." if wider else advice
 
 

@@ -25,8 +25,9 @@ def expression(name="w"):
 
 
 def workload(name):
+    model = build(nn, name)
     with minidl.Tape() as tape:
-        F.cross_entropy(build(nn, name)(minidl.randn(2, *INPUT_SHAPES[name][1:])), minidl.tensor([1, 2])).backward()
+        F.cross_entropy(model(minidl.randn(2, *INPUT_SHAPES[name][1:])), minidl.tensor([1, 2])).backward()
     return tape
 
 
@@ -67,7 +68,7 @@ def test_dot_has_an_arrow_for_each_use():
     [
         (expression, None, 8),
         (lambda: workload("cnn"), None, 15),
-        (lambda: workload("resnet20"), 2, 50),
+        (lambda: workload("resnet20"), 2, 38),
         (tangle, False, 25),
     ],
     ids=["five ops", "cnn", "resnet20", "tangle"],

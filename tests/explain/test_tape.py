@@ -107,8 +107,9 @@ def test_second_derivatives_survive_a_tape():
     ],
 )
 def test_folding_leaves_a_row_for_each_layer(fold, ops):
+    model = small_model()
     with minidl.Tape() as tape:
-        F.cross_entropy(small_model()(minidl.randn(2, 3)), minidl.tensor([0, 1]))
+        F.cross_entropy(model(minidl.randn(2, 3)), minidl.tensor([0, 1]))
     assert [row.split()[1].partition("(")[0] for row in str(tape.table(fold)).splitlines()[2:]] == ops
 
 
