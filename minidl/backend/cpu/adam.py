@@ -1,0 +1,71 @@
+"""Adam's update of all parameters in one pass."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minidl.backend.cpu.compiler import Doubles, Ints, Loop
+from minidl.backend.cpu.layout import are_float32
+from minidl.backend.cpu.team import parts_for, run, share_of
+from minidl.backend.cpu.vectors import LANES, floats_at, load, sqrt, store
+from minidl.backend.seam import fast
+
+
+@Loop
+def _update(part: int, parts: int, table: Ints, count: int, steps: Doubles, settings: Doubles, eps_first: int) -> None:
+    """`table` has a row for each parameter: its size, and the addresses of w, g, m and v."""
+    lr, beta1, beta2, eps, decay, shrink = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
+    for i in range(count):
+        w, g = floats_at(table[5 * i + 1]), floats_at(table[5 * i + 2])
+        m, v = floats_at(table[5 * i + 3]), floats_at(table[5 * i + 4])
+        root_v_bias = math.sqrt(1 - beta2 ** steps[i])
+        rate, floor = lr * root_v_bias / (1 - beta1 ** steps[i]), eps if eps_first else eps * root_v_bias
+        start, stop = share_of(table[5 * i], part, parts)
+        for j in range(start, stop, LANES):
+            weight, grad, mean, square = (
+                load(w, j, stop - j),
+                load(g, j, stop - j),
+                load(m, j, stop - j),
+                load(v, j, stop - j),
+            )
+            if decay:
+                grad += decay * weight
+            mean += (1 - beta1) * (grad - mean)
+            square += (1 - beta2) * (grad * grad - square)
+            store(m, j, stop - j, mean)
+            store(v, j, stop - j, square)
+            store(w, j, stop - j, shrink * weight - rate * mean / (sqrt(square) + floor))
+
+
+def _accepts(*arrays: list[np.ndarray], lr: Any, skip: Any = None, **settings: Any) -> bool:
+    rows = list(zip(*arrays[:4], strict=True))
+    plain = all(x.flags.carray and x.size == row[0].size for row in rows for x in row)
+    return skip is None and isinstance(lr, int | float) and plain and all(are_float32(*row) for row in rows)
+
+
+@fast("adam_update", "cpu", _accepts)
+def _adam_update(
+    weights: list[np.ndarray],
+    grads: list[np.ndarray],
+    means: list[np.ndarray],
+    squares: list[np.ndarray],
+    steps: list[np.ndarray],
+    *,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    decoupled: bool,
+    eps_first: bool,
+) -> None:
+    counts = [step.item() + 1.0 for step in steps]
+    for step, count in zip(steps, counts, strict=True):
+        step[()] = count
+    rows = zip(weights, grads, means, squares, strict=True)
+    table = np.array([[row[0].size, *(x.ctypes.data for x in row)] for row in rows])
+    decays = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
+    settings, size = np.array([lr, *betas, eps, *decays], np.float64), sum(w.size for w in weights)
+    run(_update, parts_for(4 * size, size), table, len(table), np.array(counts), settings, eps_first)

@@ -1,0 +1,73 @@
+"""Turns Python loops over pointers into C functions: on first use, once for all shapes, and cached on disk."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# A loop's annotations are its C signature. Each of these is passed as one 64-bit word.
+Floats: TypeAlias = Any
+Doubles: TypeAlias = Any
+Ints: TypeAlias = Any
+_C_TYPES = {
+    "int": types.int64,
+    "Floats": types.CPointer(types.float32),
+    "Doubles": types.CPointer(types.float64),
+    "Ints": types.CPointer(types.int64),
+}
+
+# For functions that only loops call.
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
+
+class Loop:
+    """Decorates a function that is to run as machine code."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        """Numba's CFunc, which has the code's `address` and a `ctypes` wrapper."""
+        parameters = inspect.signature(self.function).parameters.values()
+        signature = types.void(*(_C_TYPES[parameter.annotation] for parameter in parameters))
+        with numba.core.event.install_listener("numba:run_pass", _Notice()):
+            try:
+                return numba.cfunc(signature, cache=True, error_model="numpy")(self.function)
+            except (RuntimeError, OSError):  # no folder can take the cache; any other fault recurs below
+                return numba.cfunc(signature, error_model="numpy")(self.function)
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at `address`. A loop that is called this way is compiled once, not into every caller."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        words = cgutils.unpack_tuple(builder, values[1], len(arguments))
+        kind = ir.FunctionType(ir.VoidType(), [word.type for word in words])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
+
+    return types.void(address, arguments), emit
+
+
+class _Notice(numba.core.event.Listener):
+    """Explains the wait. Numba runs no compiler pass for what it finds in its cache."""
+
+    def on_start(self, event: Any) -> None:
+        _announce()
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+@functools.cache
+def _announce() -> None:
+    print("minidl: compiling CPU kernels, which takes some seconds the first time", file=sys.stderr, flush=True)

@@ -1,0 +1,108 @@
+"""Moving between row-major and channels-last memory. Behind an (N, C, H, W) shape, kernels keep (N, H, W, C)."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from minidl.backend.cpu.buffers import empty
+from minidl.backend.cpu.compiler import Floats, Loop, helper
+from minidl.backend.cpu.team import parts_for, run, share_of
+from minidl.backend.cpu.vectors import LANES, at, interleave, load, splat, stack_floats, store
+from minidl.backend.seam import fast
+
+_BLOCK = LANES * LANES
+_WORTH_A_LOOP = 8192  # values; NumPy copies fewer in the time that it takes to start one
+
+
+def are_float32(*arrays: np.ndarray | None) -> bool:
+    """Whether loops can read all of these that are given. Unaligned or empty arrays are left to the reference."""
+    return all(x is None or (x.dtype == np.float32 and x.size > 0 and x.flags.aligned) for x in arrays)
+
+
+@helper
+def transpose_block(source: Floats, source_step: int, rows: int, columns: int, target: Floats, step: int) -> None:
+    """Transpose up to 16 x 16 values. The steps lead from one row to the next."""
+    block, spare = stack_floats(_BLOCK), stack_floats(_BLOCK)
+    for i in range(LANES):
+        store(block, i * LANES, LANES, load(source, i * source_step, columns) if i < rows else splat(0))
+    for _ in range(4):  # four perfect shuffles transpose 2^4 x 2^4
+        for i in range(LANES // 2):
+            low, high = interleave(load(block, i * LANES, LANES), load(block, i * LANES + _BLOCK // 2, LANES))
+            store(spare, 2 * i * LANES, LANES, low)
+            store(spare, (2 * i + 1) * LANES, LANES, high)
+        block, spare = spare, block
+    for j in range(min(columns, LANES)):
+        store(target, j * step, rows, load(block, j * LANES, LANES))
+
+
+@Loop
+def _transpose(part: int, parts: int, source: Floats, target: Floats, count: int, rows: int, columns: int) -> None:
+    bands = (columns + LANES - 1) // LANES
+    start, stop = share_of(count * bands, part, parts)
+    for band in range(start, stop):
+        matrix, j = band // bands * rows * columns, band % bands * LANES
+        for i in range(0, rows, LANES):
+            block, place = at(source, matrix + i * columns + j), at(target, matrix + j * rows + i)
+            transpose_block(block, columns, rows - i, columns - j, place, rows)
+
+
+@Loop
+def _copy(part: int, parts: int, source: Floats, target: Floats, size: int) -> None:
+    start, stop = share_of(size, part, parts)
+    for i in range(start, stop, LANES):
+        store(target, i, stop - i, load(source, i, stop - i))
+
+
+def _as_transposed_matrices(x: np.ndarray) -> tuple[int, int, int] | None:
+    """(count, rows, columns), if the memory of x is that many matrices and x reads each of them transposed."""
+    for first in range(min(2, x.ndim - 1)):
+        for middle in range(first + 1, x.ndim):
+            if x.transpose(*range(first), *range(middle, x.ndim), *range(first, middle)).flags.c_contiguous:
+                return math.prod(x.shape[:first]), math.prod(x.shape[middle:]), math.prod(x.shape[first:middle])
+    return None
+
+
+def row_major_copy(x: np.ndarray) -> np.ndarray:
+    y = empty(*x.shape)
+    if x.size < _WORTH_A_LOOP:
+        y[...] = x
+    elif x.flags.c_contiguous:
+        run(_copy, parts_for(x.size, x.size), x, y, x.size)
+    elif (matrices := _as_transposed_matrices(x)) and min(matrices[1:]) > 2:
+        run(_transpose, parts_for(x.size, x.size), x, y, *matrices)
+    else:
+        y[...] = x
+    return y
+
+
+def row_major(x: np.ndarray) -> np.ndarray:
+    return x if x.flags.c_contiguous else row_major_copy(x)
+
+
+def channels_last(x: np.ndarray) -> np.ndarray:
+    """(N, C, H, W) -> row-major (N, H, W, C). It is free for what a kernel made."""
+    return row_major(x.transpose(0, 2, 3, 1))
+
+
+def channels_first(x: np.ndarray) -> np.ndarray:
+    """(N, H, W, C) -> a view (N, C, H, W)."""
+    return x.transpose(0, 3, 1, 2)
+
+
+@fast("copy", "cpu", lambda x, dtype: x.size >= _WORTH_A_LOOP and dtype == np.float32 and are_float32(x))
+def _clone(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
+    return row_major_copy(x)
+
+
+def _flattens_an_image(x: np.ndarray, *, shape: tuple[int, ...]) -> bool:
+    """Merging channels with pixels cannot be a view of channels-last memory, so it might as well be a quick copy."""
+    if x.ndim != 4 or len(shape) != 2 or x.flags.c_contiguous or not are_float32(x):
+        return False
+    return x.transpose(0, 2, 3, 1).flags.c_contiguous and shape in ((len(x), -1), (len(x), x[0].size), (-1, x[0].size))
+
+
+@fast("reshape", "cpu", _flattens_an_image)
+def _flatten(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
+    return row_major_copy(x).reshape(shape)

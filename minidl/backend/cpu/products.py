@@ -1,0 +1,60 @@
+"""Matrix products: our own loop for float32 matrices, and BLAS on a short leash for the rest."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from minidl.backend.cpu.gemm import matmul
+from minidl.backend.cpu.layout import are_float32
+from minidl.backend.seam import fast
+from minidl.backend.threads import get_num_threads
+
+_TINY = 2**15  # multiplications; BLAS starts no thread for so few, and returns before our loop would start
+_HUGE = 2**27  # multiplications; enough to pay for BLAS's threads, which spin on for a while and slow ours
+
+_blas = ThreadpoolController().select(user_api="blas")
+_blas_setting = threading.Lock()  # it is process-wide
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_blas_setting.acquire, after_in_parent=_blas_setting.release, after_in_child=_blas_setting.release
+    )
+
+
+def _multiplications(a: np.ndarray, b: np.ndarray) -> int:
+    return max(a.size * b.shape[-1], b.size * a.shape[-2])
+
+
+def _suits_our_loop(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.ndim == b.ndim == 2 and are_float32(a, b) and b.shape[1] >= 4 and _multiplications(a, b) > _TINY
+
+
+fast("matrix_product", "cpu", _suits_our_loop)(matmul)
+
+
+@fast("matrix_product", "cpu", lambda a, b: _multiplications(a, b) > _TINY)
+def _blas_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    with _blas_setting, _blas.limit(limits=get_num_threads() if _multiplications(a, b) > _HUGE else 1):
+        return a @ b
+
+
+def _accepts_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> bool:
+    return (
+        x.ndim == weight.ndim == 2 and are_float32(x, weight, bias) and (bias is None or bias.shape == weight.shape[:1])
+    )
+
+
+@fast("linear", "cpu", _accepts_linear)
+def _linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> tuple[np.ndarray, Callable[..., Any]]:
+    def backward(dy: np.ndarray, wanted: Sequence[bool]) -> tuple[np.ndarray | None, ...]:
+        dx = matmul(dy, weight) if wanted[0] else None
+        return dx, matmul(dy.T, x) if wanted[1] else None, dy.sum(0) if wanted[2] else None
+
+    y = matmul(x, weight.T)
+    if bias is not None:
+        y += bias
+    return y, backward

@@ -1,0 +1,141 @@
+"""Spreads a loop over threads, in about a microsecond and without the GIL.
+
+The caller posts a job on a board, and it and the workers claim the job's parts. Workers watch the board for a moment
+after each job, then sleep. A part's result does not depend on who ran it, so a late worker costs only time.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from minidl.backend.cpu.compiler import Ints, Loop, call, inline
+from minidl.backend.threads import get_num_threads
+
+_UNCLAIMED, _FINISHED, _CLOSED, _YIELD, _FUNCTION, _PARTS, _ARGUMENTS = range(7)  # places on the board
+_MOST_ARGUMENTS = 18
+_IDLE_CHECKS = 4000  # a millisecond or two, which bridges the Python between one loop and the next
+_WORK_FOR_A_THREAD = 25_000  # in values moved; less is not worth handing over
+
+_yield_cpu = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+_I64 = ir.IntType(64)
+
+
+@intrinsic
+def _read(_: Any, board: Any, place: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(builder.gep(arguments[0], arguments[1:]), "acquire", 8, typ=_I64)
+
+    return types.int64(board, types.int64), emit
+
+
+@intrinsic
+def _swap_if(_: Any, board: Any, place: Any, expected: Any, new: Any) -> Any:
+    """Atomically replace `expected` with `new`, and say whether it was there."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        outcome = builder.cmpxchg(builder.gep(arguments[0], arguments[1:2]), *arguments[2:], "acq_rel", "acquire")
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean(board, types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def _call_part(_: Any, board: Any, part: Any) -> Any:
+    """Call the posted loop. It may take fewer words than are passed: in C, the caller clears the arguments."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        places = range(_FUNCTION, _ARGUMENTS + _MOST_ARGUMENTS)
+        function, *words = (builder.load(builder.gep(arguments[0], [_I64(place)])) for place in places)
+        kind = ir.FunctionType(ir.VoidType(), [_I64] * (1 + len(words)))
+        builder.call(builder.inttoptr(function, kind.as_pointer()), [arguments[1], *words])
+
+    return types.void(board, types.int64), emit
+
+
+@Loop
+def _work(board: Ints, parts: int) -> None:
+    """With `parts`, post that many and work until all are done. With 0, help until nothing has come for a while."""
+    if parts:
+        board[_FINISHED] = 0
+        _swap_if(board, _UNCLAIMED, 0, parts)
+    idle = 0
+    while _read(board, _FINISHED) < parts if parts else idle < _IDLE_CHECKS and not _read(board, _CLOSED):
+        unclaimed = _read(board, _UNCLAIMED)
+        if not unclaimed:
+            call(board[_YIELD], ())  # waiting must not starve the thread that it waits for
+            idle += 1
+        elif _swap_if(board, _UNCLAIMED, unclaimed, unclaimed - 1):
+            _call_part(board, unclaimed - 1)
+            finished, idle = _read(board, _FINISHED), 0
+            while not _swap_if(board, _FINISHED, finished, finished + 1):
+                finished = _read(board, _FINISHED)
+
+
+class _Team:
+    def __init__(self) -> None:
+        self.board: Any = (ctypes.c_int64 * (_ARGUMENTS + _MOST_ARGUMENTS))()
+        self.board[_YIELD] = ctypes.cast(_yield_cpu, ctypes.c_void_p).value
+        self.in_use = threading.Lock()
+        self.workers: list[tuple[threading.Thread, threading.Event]] = []
+
+    def run(self, words: list[Any], parts: int, helpers: int) -> None:
+        work = _work.compiled.ctypes
+        while len(self.workers) < helpers:
+            awake = threading.Event()
+            self.workers.append((threading.Thread(target=self._serve, args=(work, awake), daemon=True), awake))
+            self.workers[-1][0].start()
+        for _, awake in self.workers[:helpers]:
+            if not awake.is_set():
+                awake.set()
+        self.board[_FUNCTION : _FUNCTION + len(words)] = words
+        work(self.board, parts)
+
+    def _serve(self, work: Any, awake: threading.Event) -> None:
+        while not self.board[_CLOSED]:
+            awake.wait()
+            work(self.board, 0)
+            awake.clear()
+
+    def close(self) -> None:
+        """No worker may still be in compiled code when the interpreter frees it."""
+        self.board[_CLOSED] = 1
+        for thread, awake in self.workers:
+            awake.set()
+            thread.join()
+
+
+_team = _Team()
+atexit.register(_team.close)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]  # a child inherits no threads
+
+
+def parts_for(work: int, most: int) -> int:
+    """Into how many parts to cut a job that moves `work` values, and has `most` pieces that cannot be cut."""
+    return max(1, min(get_num_threads(), most, work // _WORK_FOR_A_THREAD))
+
+
+def run(loop: Loop, parts: int, *arguments: np.ndarray | int | None) -> None:
+    """Call `loop(part, parts, *arguments)` for each part. An array is passed as a pointer to its first value."""
+    words = [loop.compiled.address, parts, *(x.ctypes.data if type(x) is np.ndarray else x or 0 for x in arguments)]
+    if _team.in_use.locked():  # by another of the user's threads
+        _Team().run(words, parts, helpers=0)
+        return
+    with _team.in_use:
+        _team.run(words, parts, helpers=parts - 1)
+
+
+@inline
+def share_of(total: int, part: int, parts: int) -> tuple[int, int]:
+    """The start and stop of one part of range(total)."""
+    return total * part // parts, total * (part + 1) // parts
