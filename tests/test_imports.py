@@ -1,0 +1,51 @@
+"""Imports run one way, and `import minidl` stays light."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "minidl"
+LEVELS = [
+    {"backend"},
+    {"tensor"},
+    {"autograd", "serialization", "cuda"},
+    {"layers", "optim"},
+    {"compat", "data", "explain"},
+    {"training", "utils"},
+    {"lab"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("part", LEVEL)
+def test_a_part_imports_only_what_lies_below_it(part):
+    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+        for module in imported_modules(path):
+            top, other, *_ = [*module.split("."), None]
+            assert top != "torch", path
+            if top == "minidl" and other not in (part, "__version__", None):
+                assert LEVEL[other] < LEVEL[part], f"{path} imports {module}"
+
+
+def test_every_part_has_a_level():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(LEVEL)
+
+
+def test_importing_minidl_loads_nothing_heavier_than_numpy():
+    code = "import sys, numpy; known = set(sys.modules); import minidl; print(*set(sys.modules) - known)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    packages = {name.partition(".")[0] for name in loaded if not name.startswith(("_", "cython"))}
+    assert packages - sys.stdlib_module_names - {"numpy"} == {"minidl"}
