@@ -6,7 +6,7 @@ import platform
 import shutil
 import textwrap
 
-from minidl import __version__
+from minidl import __version__, cuda
 from minidl.backend import seam
 from minidl.backend.threads import get_num_threads
 from minidl.layers import norm_names
@@ -24,7 +24,8 @@ def run(args: argparse.Namespace) -> None:
         "packages": ", ".join(map(_package, ["numpy", "scipy", "numba", "mpi4py"])),
         "cpu threads": str(get_num_threads()),
         "cpu kernels": _kernels("cpu"),
-        "cuda kernels": _kernels("cuda"),
+        **cuda.describe(),
+        "cuda kernels": _kernels("cuda") if cuda.is_available() else "none without a GPU",
         "mpiexec": shutil.which("mpiexec") or "not on the PATH",
         "models": ", ".join(MODELS),
         "norms": ", ".join(norm_names()),

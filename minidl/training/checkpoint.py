@@ -33,7 +33,7 @@ def snapshot(trainer: Trainer) -> dict[str, Any]:
         "inputs": asdict(trainer.classifier.inputs),
         "model": trainer.model.state_dict(),
         "optimizer": trainer.optimizer.state_dict()["state"],
-        "scaler": {},
+        "scaler": trainer.scaler.state_dict(),
         "random": gather(default_generator.get_state(), trainer.comm),
         "steps_done": trainer.steps_done,
         "tally": asdict(trainer.tally),
@@ -45,6 +45,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     """Bring a new trainer to the point of a `snapshot`."""
     trainer.model.load_state_dict(state["model"])
     trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state["optimizer"]})
+    trainer.scaler.load_state_dict(state["scaler"])
     for _ in range(state["steps_done"]):
         trainer.schedule.step()
     rank = 0 if trainer.comm is None else trainer.comm.rank

@@ -91,7 +91,7 @@ class Run(contextlib.ExitStack):
             with checkpoint.blaming(path):
                 saved: Settings | None = Settings(**self._state["settings"])
         elif (folder / _METRICS).exists():
-            raise FileNotFoundError(f"{folder} has lost its {CHECKPOINT}. To start it again, use --overwrite.")
+            raise FileNotFoundError(f"{folder} has {_METRICS} but no {CHECKPOINT}. To start again, use --overwrite.")
         else:
             saved = _saved_settings(folder)
         if saved is None:

@@ -17,6 +17,7 @@ from minidl.layers.norm.sync import Communicator
 from minidl.tensor import Tensor
 from minidl.tensor.shapes import stack
 from minidl.training.batches import DROPOUT, Batches, limited, load_data, stream
+from minidl.training.capture import capture
 from minidl.training.classifier import Classifier
 from minidl.training.parallel import DataParallel, all_reduce, gather, shard
 from minidl.training.settings import Settings
@@ -76,8 +77,9 @@ class Trainer:
 
         self.optimizer = _optimizer(self.classifier)
         self.schedule = _schedule(settings, self.optimizer, self.total_steps)
+        self.scaler = optim.GradScaler(settings.device, enabled=settings.dtype == "float16")
         # A graph cannot hold the all-reduce, which goes through the host.
-        self._step = self._plain_step
+        self._step = capture(self._plain_step) if settings.capture and comm is None else self._plain_step
         self._unread: list[Tensor] = []
         self._unread_seconds = 0.0
         self._step_seconds: list[float] = []
@@ -86,8 +88,9 @@ class Trainer:
         self.optimizer.zero_grad()
         scores = self.classifier.scores(images)
         loss = F.cross_entropy(scores, labels, label_smoothing=self.settings.label_smoothing)
-        self._parallel.backward(loss, len(labels))
-        self.optimizer.step()
+        self._parallel.backward(self.scaler.scale(loss), len(labels))
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         correct = (scores.argmax(1) == labels).double().sum()
         return stack([loss.detach().double() * len(labels), correct, correct.new_full((), len(labels))])
 
