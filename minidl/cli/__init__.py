@@ -12,13 +12,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl import __version__
-from minidl.cli import evaluate, info, predict, train
+from minidl.cli import check_norm, compare, evaluate, info, predict, train
 from minidl.layers.norm.sync import Communicator
 from minidl.training.parallel import is_first, world
 
 __all__ = ["main"]
 
-_COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "info": info}
+_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "compare": compare,
+    "check-norm": check_norm,
+    "info": info,
+}
 _FIRST_RANKS_HEAD_START = 2.0  # seconds
 
 

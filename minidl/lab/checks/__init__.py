@@ -1,0 +1,118 @@
+"""`check_norm`: every check of a norm, on each kind of input that it takes."""
+
+import shutil
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+
+from minidl.lab.borrowing import kept_random_state
+from minidl.lab.checks import derivatives, inputs, properties, state
+from minidl.lab.checks.specimen import MODES, Finding, Result, Specimen, describe, output
+from minidl.tensor.modes import enable_grad
+
+_SHAPES = (32, 64, 4, 4), (32, 64)  # as after a convolution, and after a linear layer
+_MAX_VALUES = 2**23
+
+
+def _in_both_modes(name: str, check: Callable[[Specimen, bool], Result]) -> dict[str, Callable[[Specimen], Result]]:
+    return {f"{name}, {mode}": partial(check, training=training) for mode, training in MODES.items()}  # type: ignore[call-arg]
+
+
+_CHECKS: dict[str, Callable[[Specimen], Result]] = {
+    "ordinary input": inputs.ordinary,
+    "parameters": state.parameters_are_registered,
+    **_in_both_modes("first derivative", derivatives.first_derivative),
+    **_in_both_modes("second derivative", derivatives.second_derivative),
+    "constant input": inputs.constant,
+    "large mean": inputs.large_mean,
+    "checkpoint": state.checkpoint,
+    "graph": state.graph_is_released,
+    "state in eval": state.eval_keeps_state,
+    "shift": properties.shift_invariance,
+    "scale": properties.scale_invariance,
+    **_in_both_modes("other samples", properties.batch_dependence),
+    "train/eval gap": properties.train_eval_gap,
+    **_in_both_modes("batch of 1", inputs.single_sample),
+    "time and memory": properties.cost,
+}
+
+
+@dataclass(frozen=True)
+class NormCheck:
+    """The `findings` about `norm`. `print` shows them as a table."""
+
+    norm: str
+    findings: list[Finding]
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.verdict == "FAULT"]
+
+    def __str__(self) -> str:
+        lines, width = [], max(shutil.get_terminal_size((120, 0)).columns, 80)
+        for shape, findings in groupby(self.findings, lambda finding: finding.shape):
+            lines.append(f"{self.norm} on input of shape {shape}")
+            for _, check, verdict, detail in findings:
+                start = f"  {verdict:9}{check:29}"
+                lines.append(textwrap.fill(detail, width, initial_indent=start, subsequent_indent=" " * len(start)))
+            lines.append("")
+        failed = dict.fromkeys(fault.check for fault in self.faults)
+        return "\n".join([*lines, f"Faults: {'; '.join(failed)}." if failed else "No faults."])
+
+
+def check_norm(norm: str, shape: Sequence[int] | None = None) -> NormCheck:
+    """Check a norm for faults, and measure its properties. `norm` is anything that `nn.make_norm` takes.
+
+    `shape` is the input's, with the batch first. By default (32, 64, 4, 4) and (32, 64) are both tried, and a norm
+    need only take one of them. The checks run on the CPU, and leave the random state as it was.
+    """
+    if shape is not None and not (
+        len(shape) > 1 and shape[0] > 1 and min(shape) > 0 and np.prod(shape, dtype=float) <= _MAX_VALUES
+    ):
+        raise ValueError(
+            f"shape must be (N, C, ...) with at least 2 samples and at most {_MAX_VALUES:,} values, not {tuple(shape)}"
+        )
+    specimens = [Specimen(norm, tuple(shape)) for shape in (_SHAPES if shape is None else [shape])]
+    findings = []
+    with kept_random_state(), enable_grad(), np.errstate(all="ignore"):
+        _require_buildable(specimens)
+        refusals = [_refusal(specimen) for specimen in specimens]
+        for specimen, refusal in zip(specimens, refusals, strict=True):
+            if refusal:
+                findings.append(
+                    Finding(specimen.shape, "takes this input", "FAULT" if all(refusals) else "note", refusal)
+                )
+            else:
+                findings += [Finding(specimen.shape, name, *_run(check, specimen)) for name, check in _CHECKS.items()]
+    return NormCheck(norm, findings)
+
+
+def _require_buildable(specimens: list[Specimen]) -> None:
+    """A wrong name, file or option is the caller's mistake, and no finding about a norm."""
+    errors = []
+    for specimen in specimens:
+        try:
+            specimen.new()
+            return
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _refusal(specimen: Specimen) -> str | None:
+    try:
+        shape = output(specimen.new(), specimen.batch(), training=True).shape
+    except Exception as error:
+        return f"no ({describe(error)})"
+    return None if shape == specimen.shape else f"no (the output has shape {shape})"
+
+
+def _run(check: Callable[[Specimen], Result], specimen: Specimen) -> Result:
+    try:
+        return check(specimen)
+    except Exception as error:  # the other checks still have something to say
+        return "FAULT", f"raised {describe(error)}"

@@ -1,0 +1,90 @@
+"""What decides a run's outcome, as a digest. A stored run is reused only if its digest is the same."""
+
+import functools
+import hashlib
+import inspect
+import json
+import site
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+import minidl
+from minidl.data import ImageData
+from minidl.layers.norm.registry import _registered
+from minidl.layers.norm.specs import load_from_file, parse_spec
+from minidl.training import Settings
+
+_PACKAGE = Path(minidl.__file__).resolve().parent
+
+
+def data_digest(data: ImageData) -> str:
+    digest = hashlib.sha256(repr((data.train, data.test, len(data.classes))).encode())
+    for split in (data.train, data.test):
+        digest.update(np.ascontiguousarray(split.images).data)
+        digest.update(np.ascontiguousarray(split.labels).data)
+    return digest.hexdigest()
+
+
+def files_digest(settings: Settings) -> str | None:
+    """Of the source of the norm and the model, and of the first weights. None if a source has no file to compare.
+
+    It raises for a norm that does not exist.
+    """
+    file, name, _ = parse_spec(settings.norm or "batch")
+    builders = [load_from_file(file, name) if file else _registered(name)]
+    named = [file, settings.weights]
+    if (model := parse_spec(settings.model)).file:
+        builders.append(load_from_file(model.file, model.name))
+        named.append(model.file)
+    files = {Path(path).expanduser().resolve() for path in named if path}
+    for builder in builders:
+        module = inspect.getmodule(builder.func if isinstance(builder, functools.partial) else builder)
+        if module is None or _file_of(module) is None:  # as in a notebook
+            return None
+        files |= _users_files(module)
+    digests = sorted(map(_file_digest, files))
+    return _digest([_library_digest(), *digests])
+
+
+def run_key(settings: Settings, data: str, files: str | None) -> str:
+    return _digest([asdict(settings), data, files])[:20]
+
+
+def _users_files(start: ModuleType) -> set[Path]:
+    """The file of `start`, and those that it imports from, however indirectly, but for installed packages."""
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    libraries = [Path(folder).resolve() for folder in installed]
+    files, frontier = set(), [start]
+    while frontier:
+        file = _file_of(module := frontier.pop())
+        if file is None or file in files or file.is_relative_to(_PACKAGE):
+            continue
+        if module is start or not any(map(file.is_relative_to, libraries)):
+            files.add(file)
+            frontier += {inspect.getmodule(value) or start for value in vars(module).values()}
+    return files
+
+
+def _file_of(module: ModuleType) -> Path | None:
+    path = Path(getattr(module, "__file__", None) or "")
+    return path.resolve() if path.is_file() else None
+
+
+@functools.cache
+def _library_digest() -> str:
+    """The version, and the built-in norms' source, which a researcher may well edit in a checkout."""
+    return _digest([minidl.__version__, *map(_file_digest, sorted((_PACKAGE / "layers" / "norm").glob("*.py")))])
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(parts: Sequence[object]) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

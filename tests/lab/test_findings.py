@@ -1,0 +1,32 @@
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+pytestmark = pytest.mark.usefixtures("plain_kernels")
+
+FINDINGS = Path(__file__).parents[2] / "examples" / "findings"
+
+
+def run_small(name, out, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, "--small", "--out", str(out)])
+    variables = runpy.run_path(str(FINDINGS / f"{name}.py"), run_name="__main__")
+    with Image.open(out / f"{name.replace('_', '-')}.png") as plot:
+        assert plot.width > 300
+    return variables
+
+
+def test_small_batches(tmp_path, monkeypatch, capsys):
+    errors = run_small("small_batches", tmp_path, monkeypatch)["results"]["mlp"]
+    assert errors.shape == (2, 2, 1)
+    assert np.all((errors > 0) & (errors < 100))
+    assert f"mlp  group norm  batch size  2  {errors[0, 1, 0]:4.1f}" in capsys.readouterr().out
+
+
+def test_smoother_loss(tmp_path, monkeypatch, capsys):
+    variables = run_small("smoother_loss", tmp_path, monkeypatch)
+    assert np.all(np.array(variables["rows"]) > 0)
+    assert capsys.readouterr().out.count("top Hessian eigenvalue") == 2
