@@ -6,7 +6,7 @@ from typing import Any
 
 from minidl.layers.module import Module, Parameter
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape, shape_of
+from minidl.tensor.arguments import Shape
 from minidl.tensor.creation import ones, zeros
 from minidl.tensor.dtypes import float64
 from minidl.tensor.primitive import arrays_of
@@ -107,8 +107,10 @@ class AffineNorm(Norm):
     """
 
     def __init__(self, shape: int | Shape, affine: bool = True, bias: bool = True) -> None:
-        self.weight = Parameter(ones(shape_of([shape]))) if affine else None
-        self.bias = Parameter(zeros(shape_of([shape]))) if affine and bias else None
+        if affine not in (True, False):
+            raise ValueError(f"affine must be True or False, got {affine!r}")
+        self.weight = Parameter(ones(shape)) if affine else None
+        self.bias = Parameter(zeros(shape)) if affine and bias else None
 
     def reset_parameters(self) -> None:
         for parameter, start in ((self.weight, 1), (self.bias, 0)):

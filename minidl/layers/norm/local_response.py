@@ -11,12 +11,19 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
 
     They are c - size // 2 to c + (size - 1) // 2, as far as they exist.
     """
+    check_number("size", size, least=1, whole=True)
+    return divide_by_neighbours(input, size // 2, (size - 1) // 2, k=k, scale=alpha / size, power=beta)[0]
+
+
+def divide_by_neighbours(
+    input: Tensor, before: int, after: int, *, k: float, scale: float, power: float
+) -> tuple[Tensor, Tensor]:
+    """x / base^power and base = k + scale * S, with S the sum of x^2 over the channels c - before to c + after."""
     check_channels("local response norm", input, None)
     check_precision(input)
-    check_number("size", size, least=1, whole=True)
     x = widened(input)
-    energy = _sum_of_neighbours(x * x, before=size // 2, after=(size - 1) // 2)
-    return (x * (k + alpha / size * energy) ** -beta).to(input.dtype)
+    base = k + scale * _sum_of_neighbours(x * x, before, after)
+    return (x * base**-power).to(input.dtype), base
 
 
 def _sum_of_neighbours(x: Tensor, before: int, after: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -35,8 +34,8 @@ def register_norm(name: str) -> Callable[[Builder], Builder]:
 
     Registering a name again replaces it, as when a notebook's cell is rerun, but the built-in names are taken.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w+-]*", name):
-        raise ValueError(f'write @register_norm("my-norm"), with a name of letters, digits, _ and -; got {name!r}')
+    if not isinstance(name, str) or not name or name != name.strip() or ":" in name or name.lower().endswith(".py"):
+        raise ValueError(f'write @register_norm("my-norm"), with no ":" and no ".py" ending in the name; got {name!r}')
     if name in _built_in:
         raise ValueError(f"{name!r} is a built-in norm; register yours under another name")
 
@@ -74,7 +73,7 @@ def build_norm(text: str, shape: SampleShape, options: dict[str, Any]) -> Module
         raise kind(f"cannot build the norm {name!r} for samples of shape {shape}: {error}") from error
     if not isinstance(norm, Module):
         raise TypeError(f"the norm {name!r} must be an nn.Module, but is a {type(norm).__name__}")
-    norm._sample_shape = shape  # marks the layer as a norm for `replace_norms`
+    vars(norm)["_sample_shape"] = shape  # marks the layer as a norm for `replace_norms`
     return norm
 
 

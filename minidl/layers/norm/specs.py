@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import re
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -68,7 +69,9 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
-        raise ValueError(f"{path} failed to load: {type(error).__name__}: {error}") from error
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f" at line {lines[-1]}" if lines else ""  # a SyntaxError names its own
+        raise ValueError(f"{path} failed to load{place}: {type(error).__name__}: {error}") from error
     return module
 
 

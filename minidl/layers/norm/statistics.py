@@ -1,6 +1,6 @@
 """Holding a model's running statistics still, and measuring them afresh."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -41,6 +41,16 @@ def _working_on_copies(module: Module) -> Iterator[None]:
         originals.clear()  # a deep copy that was made meanwhile still has the hook
 
 
+@contextmanager
+def in_modes(model: Module, training: Container[Module]) -> Iterator[None]:
+    """A block that leaves no trace, in which the modules in `training` train and all others evaluate."""
+    with hold_statistics(model), ExitStack() as modes:
+        for module in model.modules():
+            modes.callback(setattr, module, "training", module.training)
+            module.training = module in training
+        yield
+
+
 @no_grad()
 def recalibrate_statistics(model: Module, batches: Iterable[Any], *, pooled: bool = True) -> None:
     """Precise batch norm (arXiv:2105.07576): replace the running statistics by those of `batches`, with weights fixed.
@@ -53,13 +63,9 @@ def recalibrate_statistics(model: Module, batches: Iterable[Any], *, pooled: boo
     if not norms:
         raise ValueError(f"this {type(model).__name__} has no norm with running statistics to recalibrate")
     tallies = {norm: _Tally(var.ndim, pooled) for norm, var in norms.items()}
-    with ExitStack() as stack:
-        stack.enter_context(hold_statistics(model))
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = module in norms
+    with in_modes(model, training=norms), ExitStack() as hooks:
         for norm, tally in tallies.items():
-            stack.callback(norm.register_forward_pre_hook(tally.add).remove)
+            hooks.callback(norm.register_forward_pre_hook(tally.add).remove)
         device = next(iter(norms.values())).device
         for batch in batches:
             model((batch[0] if isinstance(batch, list | tuple) else batch).to(device))
