@@ -3,24 +3,67 @@
 # ruff: noqa: F401
 import importlib as _importlib
 import sys as _sys
+from math import inf, nan, pi
 from typing import Any as _Any
 
-from minidl import autograd, layers, optim
+from numpy import finfo
+
+from minidl import autograd, cuda, layers, optim
 from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
 from minidl.backend.threads import get_num_threads, set_num_threads
+from minidl.optim import GradScaler
 from minidl.serialization import load, save
 from minidl.tensor import Tensor
+from minidl.tensor.arguments import Size
+from minidl.tensor.composites import (
+    addcdiv,
+    addcmul,
+    allclose,
+    bmm,
+    clamp_max,
+    clamp_min,
+    cumprod,
+    cumsum,
+    diag,
+    equal,
+    index_select,
+    isclose,
+    isinf,
+    lerp,
+    log2,
+    log10,
+    mm,
+    narrow,
+    nonzero,
+    outer,
+    prod,
+    reciprocal,
+    repeat_interleave,
+    roll,
+    std_mean,
+    t,
+    trace,
+    triu,
+    unbind,
+    unflatten,
+    var_mean,
+)
 from minidl.tensor.creation import (
     arange,
+    as_tensor,
+    bernoulli,
     empty,
+    empty_like,
     eye,
     from_numpy,
     full,
     full_like,
+    is_tensor,
     linspace,
     multinomial,
+    normal,
     ones,
     ones_like,
     rand,
@@ -34,9 +77,11 @@ from minidl.tensor.creation import (
     zeros_like,
 )
 from minidl.tensor.dtypes import boolean as bool
-from minidl.tensor.dtypes import float16, float32, float64, int32, int64, uint8
+from minidl.tensor.dtypes import float16, float32, float64, get_default_dtype, int32, int64, set_default_dtype, uint8
+from minidl.tensor.dtypes import float16 as half
 from minidl.tensor.dtypes import float32 as float
 from minidl.tensor.dtypes import float64 as double
+from minidl.tensor.dtypes import int32 as int
 from minidl.tensor.dtypes import int64 as long
 from minidl.tensor.elementwise import (
     abs,
@@ -44,29 +89,20 @@ from minidl.tensor.elementwise import (
     clamp,
     cos,
     div,
-    eq,
     erf,
     exp,
     expm1,
-    ge,
-    gt,
-    isfinite,
-    isnan,
-    le,
     log,
     log1p,
-    lt,
     masked_fill,
     maximum,
     minimum,
     mul,
-    ne,
     neg,
     pow,
     relu,
     rsqrt,
     sigmoid,
-    sign,
     sin,
     sqrt,
     square,
@@ -74,9 +110,11 @@ from minidl.tensor.elementwise import (
     tanh,
     where,
 )
-from minidl.tensor.indexing import gather
-from minidl.tensor.modes import autocast, enable_grad, is_grad_enabled, no_grad
-from minidl.tensor.ordering import argmax, argmin, argsort, max, min, sort, topk
+from minidl.tensor.elementwise import clamp as clip
+from minidl.tensor.indexing import gather, index_add, scatter, scatter_add
+from minidl.tensor.modes import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from minidl.tensor.modes import no_grad as inference_mode
+from minidl.tensor.ordering import argmax, argmin, argsort, max, median, min, sort, topk
 from minidl.tensor.products import dot, matmul
 from minidl.tensor.reductions import all, amax, amin, any, log_softmax, logsumexp, mean, norm, softmax, std, sum, var
 from minidl.tensor.shapes import (
@@ -94,12 +132,31 @@ from minidl.tensor.shapes import (
     tril,
     unsqueeze,
 )
+from minidl.tensor.shapes import cat as concat
+from minidl.tensor.stepwise import (
+    ceil,
+    eq,
+    floor,
+    floor_divide,
+    ge,
+    gt,
+    isfinite,
+    isnan,
+    le,
+    lt,
+    ne,
+    remainder,
+    round,
+    sign,
+)
 
 __version__ = "0.1.0"
 
+numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
+
 # These load on first use, which keeps `import minidl` light.
-_LAZY_MODULES = ("compat", "cuda", "data", "explain", "lab", "training", "utils")
-_LAZY_NAMES = {"Tape": "explain", "detect_anomaly": "explain", "capture": "training.capture", "GradScaler": "optim"}
+_LAZY_MODULES = ("compat", "data", "explain", "lab", "training", "utils")
+_LAZY_NAMES = {"Tape": "explain", "detect_anomaly": "explain", "capture": "training.capture"}
 
 
 def __getattr__(name: str) -> _Any:

@@ -43,6 +43,7 @@ class Function:
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     setup_context: Callable[..., None] | None = None
+    _audited = True
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
@@ -60,6 +61,8 @@ class Function:
         if not any(isinstance(y, Tensor) for y in results):
             raise TypeError(f"{cls.__name__}.forward must return a Tensor or a tuple with one: use minidl.tensor(...)")
         if not needs_recording(inputs):
+            if observer.get():
+                record(cls.__name__, next(y for y in results if isinstance(y, Tensor)), inputs, {}, None)
             return result
         if any(x._storage.version != version for x, version in versions):
             raise RuntimeError(
@@ -129,7 +132,7 @@ class _FunctionRule:
         ctx.saved_tensors = tuple(self._restore(node, *entry) for entry in self.saved)
         incoming = self.unpack(dy.clone())  # other nodes may share dy, and `backward` may write to it
         dys = [incoming[i] if i in incoming else _zeros(layout) for i, layout in enumerate(self.layouts)]
-        if not grad_mode.get():
+        if not (grad_mode.get() and self.function._audited):
             return self._checked(self.function.backward(ctx, *dys))
 
         audit = Audit([*dys, *ctx.saved_tensors, *vars(ctx).values()])
@@ -169,7 +172,11 @@ class _FunctionRule:
             if not (g is None or isinstance(g, Tensor)):
                 raise TypeError(f"{self.name}.backward returned a {type(g).__name__}. Wrap it with minidl.tensor(...).")
             if g is not None and not _broadcasts(shape, g.shape):
-                raise RuntimeError(f"{self.name}.backward returned shape {g.shape} for an input of shape {shape}")
+                swapped = (*g.shape[:-2], *g.shape[-2:][::-1]) == shape
+                hint = "Is a transpose missing?" if swapped else "Undo any broadcast with sum_to_size(input.shape)."
+                raise RuntimeError(
+                    f"{self.name}.backward returned shape {g.shape} for an input of shape {shape}. {hint}"
+                )
         return [g for g, _ in pairs]
 
 

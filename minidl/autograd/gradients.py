@@ -17,7 +17,7 @@ def grad(
     grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of sum(outputs * grad_outputs) for each of `inputs`, in that input's shape.
@@ -29,6 +29,12 @@ def grad(
     weights = (None,) * len(outputs) if grad_outputs is None else as_tuple(grad_outputs)
     if len(weights) != len(outputs) or not inputs:
         raise ValueError("grad needs at least one input, and one of grad_outputs for each output")
+    if not only_inputs:
+        raise ValueError("grad never changes .grad, so only_inputs must be True; to fill .grad, call backward()")
+    if not all(isinstance(x, Tensor) for x in outputs + inputs):
+        raise TypeError(
+            "grad takes Tensors as outputs and inputs. Make one with minidl.tensor(..., requires_grad=True)."
+        )
     for i, tensor in enumerate(inputs):
         if not tensor.requires_grad:
             raise RuntimeError(f"input {i} does not require grad; call requires_grad_() on it before the forward pass")

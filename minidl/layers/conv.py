@@ -1,27 +1,31 @@
 """Convolution layers."""
 
+from typing import Any
+
 from minidl.layers import init
 from minidl.layers.module import Module, Parameter
+from minidl.layers.resizing import pad
 from minidl.tensor import Tensor, convolution
-from minidl.tensor.arguments import Pair, pair_of
+from minidl.tensor.arguments import Pair, Shape, checked, pair_of
 from minidl.tensor.creation import empty
 from minidl.tensor.dtypes import product_type
 from minidl.tensor.windows import Window
 
 
+@checked
 def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Pair = 1,
-    padding: Pair = 0,
+    padding: Pair | str = 0,
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
     """y[n, k] = bias[k] + sum over c of input[n, c] cross-correlated with weight[k, c], within each group.
 
     input (N, C, H, W) or (C, H, W); weight (K, C / groups, kH, kW); y (N, K, rows, columns), where
-    rows = (H + 2 padding - dilation (kH - 1) - 1) // stride + 1.
+    rows = (H + 2 padding - dilation (kH - 1) - 1) // stride + 1. `padding` may be "valid" (0) or "same".
     """
     input, weight = product_type("conv2d", input, weight)
     if input.ndim == 3:
@@ -30,8 +34,57 @@ def conv2d(
         raise ValueError(f"conv2d needs a weight (K, C / groups, kH, kW) with K divisible by {groups}: {weight.shape}")
     _check_image(input, channels=weight.shape[1] * groups)
     size = pair_of(weight.shape[2:], "kernel_size")
-    window = Window(size, pair_of(stride, "stride"), pair_of(padding, "padding", 0), pair_of(dilation, "dilation"))
+    steps, gaps = pair_of(stride, "stride"), pair_of(dilation, "dilation")
+    left, right, top, bottom = _margins(padding, size, steps, gaps)
+    if (left, top) != (right, bottom):
+        input = pad(input, (0, right - left, 0, bottom - top))
+    window = Window(size, steps, (top, left), gaps)
     return _add_bias(convolution.conv2d(input, weight, window=window, groups=groups), bias)
+
+
+@checked
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> Tensor:
+    """The gradient of `conv2d` for its input, used as a layer: each pixel adds a scaled kernel to the output.
+
+    input (N, C, H, W) or (C, H, W); weight (C, K / groups, kH, kW); y (N, K, rows, columns), where
+    rows = (H - 1) stride - 2 padding + dilation (kH - 1) + output_padding + 1.
+    """
+    input, weight = product_type("conv_transpose2d", input, weight)
+    if input.ndim == 3:
+        return conv_transpose2d(input[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
+    if weight.ndim != 4 or groups < 1 or len(weight) % groups:
+        raise ValueError(f"need a weight (C, K / groups, kH, kW) with C divisible by {groups}, got {weight.shape}")
+    _check_image(input, channels=len(weight))
+    size, extra = pair_of(weight.shape[2:], "kernel_size"), pair_of(output_padding, "output_padding", 0)
+    window = Window(size, pair_of(stride, "stride"), pair_of(padding, "padding", 0), pair_of(dilation, "dilation"))
+    lengths = [
+        (length - 1) * step - 2 * margin + gap * (taps - 1) + more + 1
+        for length, more, taps, step, margin, gap in zip(input.shape[2:], extra, *window, strict=True)
+    ]
+    if min(lengths) < 1 or any(more >= step for more, step in zip(extra, window.stride, strict=True)):
+        raise ValueError(f"output_padding {extra} must be below stride {stride}, and the output size {lengths} above 0")
+    shape = (len(input), weight.shape[1] * groups, *lengths)
+    return _add_bias(convolution.conv2d_input_gradient(input, weight, window=window, groups=groups, shape=shape), bias)
+
+
+def _margins(padding: Pair | str, size: Shape, stride: Shape, dilation: Shape) -> tuple[int, int, int, int]:
+    """(left, right, top, bottom). An odd total puts its extra row or column last."""
+    if not isinstance(padding, str) or padding == "valid":
+        rows, columns = pair_of(0 if isinstance(padding, str) else padding, "padding", 0)
+        return columns, columns, rows, rows
+    if padding != "same" or tuple(stride) != (1, 1):
+        raise ValueError(f'padding is a number, a pair, "valid" or, at stride 1, "same"; got {padding!r} at {stride}')
+    rows, columns = (gap * (taps - 1) for taps, gap in zip(size, dilation, strict=True))
+    return columns // 2, columns - columns // 2, rows // 2, rows - rows // 2
 
 
 def _check_image(input: Tensor, channels: int) -> None:
@@ -58,23 +111,78 @@ class Conv2d(Module):
         out_channels: int,
         kernel_size: Pair,
         stride: Pair = 1,
-        padding: Pair = 0,
+        padding: Pair | str = 0,
         dilation: Pair = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
+        device: str | None = None,
+        dtype: Any = None,
     ) -> None:
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
+        _check_groups(groups, in_channels, out_channels)
+        if padding_mode not in ("zeros", "reflect", "replicate", "circular"):
+            raise ValueError(f'padding_mode must be "zeros", "reflect", "replicate" or "circular": {padding_mode!r}')
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size, self.stride = pair_of(kernel_size, "kernel_size"), pair_of(stride, "stride")
-        self.padding, self.dilation = pair_of(padding, "padding", 0), pair_of(dilation, "dilation")
-        self.groups = groups
-        self.weight = Parameter(empty(out_channels, in_channels // groups, *self.kernel_size))
-        self.bias = Parameter(empty(out_channels)) if bias else None
+        self.padding = padding if isinstance(padding, str) else pair_of(padding, "padding", 0)
+        self.dilation, self.groups, self.padding_mode = pair_of(dilation, "dilation"), groups, padding_mode
+        _margins(self.padding, self.kernel_size, self.stride, self.dilation)  # refuses a bad padding now, not later
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight = Parameter(empty(shape, device=device, dtype=dtype))
+        self.bias = Parameter(empty(out_channels, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         init._default_(self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        return self._conv_forward(x, self.weight, self.bias)
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Subclasses written for PyTorch call this with a weight of their own."""
+        if self.padding_mode == "zeros":
+            return conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        padded = pad(x, _margins(self.padding, self.kernel_size, self.stride, self.dilation), self.padding_mode)
+        return conv2d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+
+class ConvTranspose2d(Module):
+    """(N, in_channels, H, W) -> (N, out_channels, rows, columns). `F.conv_transpose2d` has the formula."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        output_padding: Pair = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Pair = 1,
+        *,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        _check_groups(groups, in_channels, out_channels)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size, self.stride = pair_of(kernel_size, "kernel_size"), pair_of(stride, "stride")
+        self.padding, self.output_padding = pair_of(padding, "padding", 0), pair_of(output_padding, "output_padding", 0)
+        self.groups, self.dilation = groups, pair_of(dilation, "dilation")
+        shape = (in_channels, out_channels // groups, *self.kernel_size)
+        self.weight = Parameter(empty(shape, device=device, dtype=dtype))
+        self.bias = Parameter(empty(out_channels, device=device, dtype=dtype)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init._default_(self.weight, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv_transpose2d(
+            x, self.weight, self.bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        )
+
+
+def _check_groups(groups: int, in_channels: int, out_channels: int) -> None:
+    if groups < 1 or in_channels % groups or out_channels % groups:
+        raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")

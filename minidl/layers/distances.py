@@ -1,5 +1,7 @@
 """Losses that compare two tensors of one shape, value by value. `reduction` is "mean", "sum" or "none"."""
 
+import numpy as np
+
 from minidl.backend.checks import refuse_where
 from minidl.layers.module import Module
 from minidl.tensor import Tensor
@@ -23,7 +25,7 @@ def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
     return losses if weight is None else losses * weight.expand_as(losses)
 
 
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
+def reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
@@ -33,14 +35,14 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """(input - target)^2"""
     input, target = _paired(input, target)
-    return _reduced((input - target).square(), reduction)
+    return reduced((input - target).square(), reduction)
 
 
 @checked
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """|input - target|"""
     input, target = _paired(input, target)
-    return _reduced((input - target).abs(), reduction)
+    return reduced((input - target).abs(), reduction)
 
 
 @checked
@@ -50,7 +52,7 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
         raise ValueError(f"beta must be 0 or more, got {beta}")
     input, target = _paired(input, target)
     error = input - target
-    return _reduced(where(error.abs() < beta, error.square() / (2 * beta or 1), error.abs() - beta / 2), reduction)
+    return reduced(where(error.abs() < beta, error.square() / (2 * beta or 1), error.abs() - beta / 2), reduction)
 
 
 @checked
@@ -65,7 +67,7 @@ def binary_cross_entropy_with_logits(
     """-weight * (pos_weight * target * log p + (1 - target) * log(1 - p)), with p = sigmoid(input)."""
     input, target = _paired(input, target)
     losses = _weighted(target * softplus(-input), pos_weight) + (1 - target) * softplus(input)
-    return _reduced(_weighted(losses, weight), reduction)
+    return reduced(_weighted(losses, weight), reduction)
 
 
 @checked
@@ -77,26 +79,29 @@ def binary_cross_entropy(
     message = "binary_cross_entropy takes probabilities, but got {value}. For logits, use the _with_logits form."
     refuse_where((input.array < 0) | (input.array > 1), input.array, ValueError, message)
     log_p, log_q = (where(p == 0, -100, where(p == 0, 1, p).log().clamp(min=-100)) for p in (input, 1 - input))
-    return _reduced(_weighted(-target * log_p - (1 - target) * log_q, weight), reduction)
+    return reduced(_weighted(-target * log_p - (1 - target) * log_q, weight), reduction)
 
 
 @checked
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """target * (log target - input), for log-probabilities `input`. "batchmean" sums and divides by len(input)."""
     input, target = _paired(input, target)
-    if log_target:
-        losses = target.exp() * (target - input)
-    else:
-        losses = target * (where(target == 0, 1, target).log() - input)  # 0 log 0 is 0
-    return losses.sum() / len(input) if reduction == "batchmean" else _reduced(losses, reduction)
+    log_of_target = target if log_target else where(target == 0, 1, target).log()  # 0 log 0 is 0
+    losses = (target.exp() if log_target else target) * (log_of_target - input)
+    return losses.sum() / len(input) if reduction == "batchmean" else reduced(losses, reduction)
+
+
+@checked
+def normalize(input: Tensor, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
+    """x / max(|x|, eps), with the p-norm taken along `dim`."""
+    return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
 
 
 @checked
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: Dims = 1, eps: float = 1e-8) -> Tensor:
     """x1 . x2 / (max(|x1|, eps) max(|x2|, eps)) along `dim`. The two broadcast."""
-    shape = (x1.detach() == x2.detach()).shape
-    first, second = (x / x.norm(2, dim, keepdim=True).clamp(min=eps) for x in (x1.expand(shape), x2.expand(shape)))
-    return (first * second).sum(dim)
+    shape = np.broadcast_shapes(x1.shape, x2.shape)
+    return (normalize(x1.expand(shape), 2, dim, eps) * normalize(x2.expand(shape), 2, dim, eps)).sum(dim)
 
 
 class MSELoss(Module):

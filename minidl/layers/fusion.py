@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from minidl.backend.recording import note_use
 from minidl.layers.activations import ReLU
 from minidl.layers.module import Module
-from minidl.layers.norm import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm
+from minidl.layers.norm import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
 from minidl.layers.pooling import MaxPool2d
 from minidl.tensor.modes import observer
 
-_NORMS = (BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm)
+_NORMS = (BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm)
 
 
 def fuse(layers: list[Module]) -> Iterator[Callable[[Any], Any]]:
@@ -24,6 +25,7 @@ def fuse(layers: list[Module]) -> Iterator[Callable[[Any], Any]]:
         layers = layers[relu:]
         pool = bool(layers) and _is_plain(layers[0], (MaxPool2d,)) and _halves(layers[0])
         layers = layers[pool:]
+        note_use(layer)
         yield partial(layer._normalize, relu=relu, pool=pool)
 
 

@@ -1,14 +1,17 @@
 """The dense layer, and the layers that only pass values on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from minidl.layers import init
 from minidl.layers.module import Module, Parameter
 from minidl.tensor import Tensor
+from minidl.tensor.arguments import checked
 from minidl.tensor.creation import empty
 from minidl.tensor.dtypes import product_type
 
 
+@checked
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias: (..., in) -> (..., out), with weight (out, in) and bias (out,)."""
     input, weight = product_type("linear", input, weight)
@@ -24,10 +27,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class Linear(Module):
     """x @ weight.T + bias: (..., in_features) -> (..., out_features)."""
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: str | None = None, dtype: Any = None
+    ) -> None:
         self.in_features, self.out_features = in_features, out_features
-        self.weight = Parameter(empty(out_features, in_features))
-        self.bias = Parameter(empty(out_features)) if bias else None
+        self.weight = Parameter(empty(out_features, in_features, device=device, dtype=dtype))
+        self.bias = Parameter(empty(out_features, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -45,6 +50,16 @@ class Flatten(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return Tensor.flatten(x, self.start_dim, self.end_dim)
+
+
+class Unflatten(Module):
+    """Splits axis `dim` into axes of the given lengths."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim, self.unflattened_size = dim, tuple(unflattened_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return Tensor.unflatten(x, self.dim, self.unflattened_size)
 
 
 class Identity(Module):

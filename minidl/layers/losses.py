@@ -1,6 +1,7 @@
 """Losses. `reduction` is "mean", "sum" or "none"."""
 
 from minidl.backend.checks import refuse_where
+from minidl.layers.distances import reduced
 from minidl.layers.module import Module
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
@@ -22,10 +23,15 @@ def cross_entropy(
     """-weight[target] * log softmax(input)[target], for logits (N, C, ...) and labels (N, ...).
 
     The mean divides by the total weight of the labels that are not `ignore_index`, and is 0 if there are none.
-    `label_smoothing` spreads that share of each label evenly over the classes.
+    `label_smoothing` spreads that share of each label evenly over the classes. `target` may also hold
+    class probabilities in the shape of the logits; the mean is then over the samples.
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    if input.ndim == 1 and target.ndim == 0:  # one sample, without a batch axis
+        input, target, reduction = input[None], target[None], "sum" if reduction == "none" else reduction
+    if target.is_floating_point() and target.shape == input.shape and input.ndim > 1 and input.shape[1] > 1:
+        return _probability_loss(input, target, weight, ignore_index, reduction, label_smoothing)
     _check_labels(input, target, weight, ignore_index, reduction)
     return _cross_entropy(
         input, target, weight, ignore_index=ignore_index, reduction=reduction, smoothing=label_smoothing
@@ -63,6 +69,18 @@ def _label_loss(
         return losses.sum() if reduction == "sum" else losses
     total_weight = (counted if weight is None else counted * weight[labels]).sum()
     return losses.sum() / where(total_weight == 0, 1, total_weight)
+
+
+def _probability_loss(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
+) -> Tensor:
+    classes = logits.shape[1]
+    if ignore_index >= 0 or (weight is not None and weight.shape != (classes,)):
+        raise ValueError(f"with probabilities as targets there is no ignore_index, and weight has {classes} values")
+    shares = (1 - smoothing) * target + smoothing / classes
+    if weight is not None:
+        shares = shares * weight.view(-1, *[1] * (logits.ndim - 2))
+    return reduced(-(shares * logits.log_softmax(1)).sum(1), reduction)
 
 
 def _check_labels(scores: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> None:
@@ -108,3 +126,16 @@ class CrossEntropyLoss(Module):
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
         )
+
+
+class NLLLoss(Module):
+    """`F.nll_loss` as a layer."""
+
+    weight: Tensor | None
+
+    def __init__(self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
+        self.register_buffer("weight", weight)
+        self.ignore_index, self.reduction = ignore_index, reduction
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return nll_loss(input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from minidl.backend.device import is_array
+from minidl.backend.recording import note_use
+from minidl.layers.backward_hooks import call_with_backward_hooks
+from minidl.layers.members import contents, directly_held, once_each
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32, float64
 from minidl.tensor.hooks import Handle
@@ -21,6 +26,10 @@ class Parameter(Tensor):
             raise TypeError(f"Parameter needs a Tensor, got {type(data).__name__}. Wrap it with minidl.tensor(...).")
         super().__init__(data.array, requires_grad)
         link(self, data, detached=True)
+
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        state, requires_grad = super().__getstate__()
+        return state | {"_grad": None}, requires_grad  # a copy of a model starts without gradients
 
 
 class UnmatchedKeys(NamedTuple):
@@ -52,6 +61,7 @@ class Module:
     forward: Callable[..., Any] = _missing_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        note_use(self)
         if watcher := observer.get():
             return watcher.call_layer(self, lambda: self._call_with_hooks(args, kwargs))
         return self._call_with_hooks(args, kwargs)
@@ -60,6 +70,12 @@ class Module:
         for hook in list(self._hooks["pre"].values()):
             if (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
+        if not self._hooks["backward"]:
+            return self._forward(args, kwargs)
+        hooks = [functools.partial(hook, self) for hook in self._hooks["backward"].values()]
+        return call_with_backward_hooks(lambda tapped: self._forward(tapped, kwargs), args, hooks)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = self.forward(*args, **kwargs)
         for hook in list(self._hooks["forward"].values()):
             if (changed := hook(self, args, output)) is not None:
@@ -74,12 +90,17 @@ class Module:
         """Call `hook(module, args, output)` after each forward pass. What it returns replaces the output."""
         return Handle(self._hooks["forward"], hook)
 
+    def register_full_backward_hook(self, hook: Callable[..., Any]) -> Handle:
+        """Call `hook(module, grad_input, grad_output)` in each backward pass. What it returns replaces grad_input."""
+        return Handle(self._hooks["backward"], hook)
+
     def _has_hooks(self) -> bool:
         return any(self._hooks.values())
 
     # What it holds
 
     def __setattr__(self, name: str, value: Any) -> None:
+        note_use(self)
         if isinstance(value, Parameter):
             self._buffer_is_saved.pop(name, None)
         elif value is not None and isinstance(vars(self).get(name), Parameter):
@@ -116,12 +137,19 @@ class Module:
             pair
             for name, value in attributes
             if isinstance(value, list | tuple | dict) and name not in ("_hooks", "_buffer_is_saved")
-            for pair in _contents(name, value, kind)
+            for pair in contents(name, value, kind)
         ]
         if not contained:
             return direct
-        known = _directly_held(self)  # a list that only points at layers held elsewhere adds no names
-        return direct + [(name, value) for name, value in contained if id(value) not in known]
+        known = directly_held(self)  # a list that only points at layers held elsewhere, or at a parent, adds no names
+        return direct + [(name, x) for name, x in contained if id(x) not in known and id(self) not in directly_held(x)]
+
+    def get_submodule(self, target: str) -> Module:
+        """The module with this dotted name."""
+        for prefix, module in self._walk():
+            if prefix[:-1] == target:
+                return module
+        raise AttributeError(f"{type(self).__name__} has no module {target!r}; named_modules() lists the names")
 
     def _walk(self, prefix: str = "", ancestors: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
         """Every module under each of its names, as prefixes such as "body.0."."""
@@ -134,18 +162,18 @@ class Module:
         return [(name, vars(self)[name]) for name in self._buffer_is_saved if vars(self)[name] is not None]
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return _once_each(iter(self._members(Module)))
+        return once_each(iter(self._members(Module)))
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
-        return _once_each((prefix[:-1], module) for prefix, module in self._walk())
+        return once_each((prefix[:-1], module) for prefix, module in self._walk())
 
     def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
         owners = self._walk() if recurse else [("", self)]
-        return _once_each((prefix + name, p) for prefix, owner in owners for name, p in owner._members(Parameter))
+        return once_each((prefix + name, p) for prefix, owner in owners for name, p in owner._members(Parameter))
 
     def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
         owners = self._walk() if recurse else [("", self)]
-        return _once_each((prefix + name, b) for prefix, owner in owners for name, b in owner._own_buffers())
+        return once_each((prefix + name, b) for prefix, owner in owners for name, b in owner._own_buffers())
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
@@ -231,6 +259,11 @@ class Module:
         unmatched = UnmatchedKeys([k for k in own if k not in state_dict], [k for k in state_dict if k not in own])
         shapes = {key: getattr(state_dict[key], "shape", None) for key in own if key in state_dict}
         faults = [f"{k} has shape {own[k].shape} here, not {got}" for k, got in shapes.items() if got != own[k].shape]
+        faults += [
+            f"{k} is no Tensor or array"
+            for k in shapes
+            if not (isinstance(state_dict[k], Tensor) or is_array(state_dict[k]))
+        ]
         if strict and any(unmatched):
             faults.append(f"missing keys {unmatched[0]}, unexpected keys {unmatched[1]} (strict=False skips those)")
         if faults:
@@ -257,30 +290,3 @@ class Module:
 
 def _is_setting(value: Any) -> bool:
     return all(isinstance(item, int | float | str) for item in (value if isinstance(value, tuple) else [value]))
-
-
-def _contents(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]]:
-    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(value, kind):
-            yield f"{name}.{key}", value
-        elif isinstance(value, list | tuple | dict):
-            yield from _contents(f"{name}.{key}", value, kind)
-
-
-def _directly_held(module: Module) -> set[int]:
-    """The ids of all that can be reached from `module` through attributes alone."""
-    held, frontier = {id(module)}, [module]
-    while frontier:
-        for value in vars(frontier.pop()).values():
-            if isinstance(value, Module) and id(value) not in held:
-                frontier.append(value)
-            held.add(id(value))
-    return held
-
-
-def _once_each(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    seen = set()
-    for name, value in pairs:
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield name, value

@@ -9,13 +9,14 @@ import numpy as np
 from minidl.layers.module import Module
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
+from minidl.tensor.indexing import along
 from minidl.tensor.shapes import cat
 
 _AXES_OF_MODE = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,)}
 
 
 def _take(x: Tensor, axis: int, positions: Any) -> Tensor:
-    return x[(slice(None),) * axis + (positions,)]
+    return x[along(x, axis, positions)]
 
 
 @checked

@@ -1,38 +1,187 @@
 """Learning-rate schedules. Call `step()` after the optimizer's, once an epoch or once a batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from minidl.backend.recording import refuse_while_recording
 from minidl.optim.optimizer import Optimizer
 
 
 class LRScheduler:
-    """Sets each group's "lr" to what `get_lr` gives for `last_epoch`, the number of calls of `step` so far."""
+    """Sets each group's "lr" to what `get_lr` gives for `last_epoch`, the number of calls of `step` so far.
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    To resume, load the optimizer's state and this one's; or load the optimizer's, and pass `last_epoch`.
+    """
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
+            raise ValueError("last_epoch resumes a schedule, so load the optimizer's state_dict before passing it")
         self.optimizer = optimizer
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        self.last_epoch = -1
+        self.last_epoch = last_epoch
+        self._is_initial = True
         self.step()
+        self._is_initial = False
 
     def get_lr(self) -> list[float]:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a method named get_lr")
 
     def step(self) -> None:
+        self._advance()
+        self._set(self.get_lr())
+
+    def _advance(self) -> None:
+        refuse_while_recording("scheduler.step()", "Call it after the step: each replay uses the new rate.")
         self.last_epoch += 1
-        self._last_lr = self.get_lr()
-        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+
+    def _set(self, rates: list[float]) -> None:
+        self._last_lr = rates
+        for group, lr in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = lr
+
+    def _scaled(self, factor: float) -> list[float]:
+        """Scaling the present rates, rather than the first ones, lets several schedules act on one optimizer."""
+        return [group["lr"] * factor for group in self.optimizer.param_groups]
 
     def get_last_lr(self) -> list[float]:
         return self._last_lr
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "optimizer"}
+        """Everything but the optimizer and any functions."""
+        return {name: value for name, value in vars(self).items() if name not in ("optimizer", "lr_lambdas")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if missing := self.state_dict().keys() - state_dict.keys():
+            raise ValueError(f"the state lacks {sorted(missing)}, so it is not from a {type(self).__name__}")
         vars(self).update(state_dict)
+
+
+def _check_length(name: str, steps: float) -> None:
+    if not steps > 0:
+        raise ValueError(f"{name} counts calls of step(), so it must be above 0; got {steps}")
+
+
+class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` every `step_size` steps."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
+        _check_length("step_size", step_size)
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._scaled(self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
+
+
+class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each of the `milestones`."""
+
+    def __init__(
+        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self.milestones, self.gamma = list(milestones), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._scaled(self.gamma ** self.milestones.count(self.last_epoch))
+
+
+class ExponentialLR(LRScheduler):
+    """Multiplies the rate by `gamma` at every step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._scaled(1 if self._is_initial else self.gamma)
+
+
+class LinearLR(LRScheduler):
+    """Scales the rate by a factor that moves from `start_factor` to `end_factor` in `total_iters` steps: a warm-up."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        if not (0 < start_factor <= 1 and 0 <= end_factor <= 1):
+            raise ValueError(f"need 0 < start_factor <= 1 and 0 <= end_factor <= 1, got {start_factor}, {end_factor}")
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if self.last_epoch == 0:
+            return self._scaled(self.start_factor)
+        if self._is_initial or self.last_epoch > self.total_iters:
+            return self._scaled(1)
+        slope = (self.end_factor - self.start_factor) / self.total_iters
+        return self._scaled(1 + slope / (self.start_factor + slope * (self.last_epoch - 1)))
+
+
+class LambdaLR(LRScheduler):
+    """The first rate times `lr_lambda(steps so far)`. Give one function, or one for each group."""
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Any, last_epoch: int = -1) -> None:
+        count = len(optimizer.param_groups)
+        self.lr_lambdas: list[Callable[[int], float]] = [lr_lambda] * count if callable(lr_lambda) else list(lr_lambda)
+        if len(self.lr_lambdas) != count:
+            raise ValueError(f"the optimizer has {count} groups, but {len(self.lr_lambdas)} functions were given")
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [lr * float(factor(self.last_epoch)) for lr, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
+
+
+class CosineAnnealingLR(LRScheduler):
+    """eta_min + (first rate - eta_min) * (1 + cos(pi * steps / T_max)) / 2 (arXiv:1608.03983)."""
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
+        _check_length("T_max", T_max)
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        rates = self._scaled(1)
+        if self._is_initial:
+            return rates
+        before, now = ((1 + math.cos(math.pi * t / self.T_max)) / 2 for t in (self.last_epoch - 1, self.last_epoch))
+        if before == 0:  # past T_max the curve rises again, from a height that no ratio can leave
+            return [lr + (base - self.eta_min) * now for lr, base in zip(rates, self.base_lrs, strict=True)]
+        return [self.eta_min + (lr - self.eta_min) * now / before for lr in rates]
+
+
+class SequentialLR(LRScheduler):
+    """Follows one schedule after another. Each of the `milestones` is the step at which the next one starts."""
+
+    def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]) -> None:
+        if len(milestones) != len(schedulers) - 1 or any(each.optimizer is not optimizer for each in schedulers):
+            raise ValueError("SequentialLR needs schedulers of this optimizer, and one milestone fewer than those")
+        self.schedulers, self.milestones = list(schedulers), list(milestones)
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float]:
+        current = self.schedulers[sum(milestone <= self.last_epoch for milestone in self.milestones)]
+        if self.last_epoch not in (0, *self.milestones):
+            current.step()
+        else:
+            self._set(list(self.base_lrs))
+            current.last_epoch, current._is_initial = -1, True
+            current.step()
+            current._is_initial = False
+        return current.get_last_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"schedulers": [each.state_dict() for each in self.schedulers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"schedulers": self.schedulers})
+        for scheduler, state in zip(self.schedulers, state_dict["schedulers"], strict=True):
+            scheduler.load_state_dict(state)
 
 
 class OneCycleLR(LRScheduler):

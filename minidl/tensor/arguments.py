@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -15,6 +16,15 @@ Pair: TypeAlias = int | Sequence[int]
 Shape: TypeAlias = tuple[int, ...]
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "input": "x", "x": "input"}
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
 
 
 def checked(function: Function) -> Function:

@@ -1,4 +1,4 @@
-"""Tensor: an array, and its place on the tape. The ops are in the files beside this one."""
+"""Tensor: an array, and its place on the tape. The ops are in the files beside this one, and `methods` lists them."""
 
 from __future__ import annotations
 
@@ -11,24 +11,18 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.device import CPU, CUDA, Array, Device, device_of, is_array, move
-from minidl.tensor import creation, dtypes, elementwise, indexing, numpy_interop, ordering, products, reductions, shapes
-from minidl.tensor.arguments import Shape, axis_of, shape_of
+from minidl.backend.recording import note_grad
+from minidl.tensor import creation, dtypes, elementwise, numpy_interop, shapes
+from minidl.tensor.arguments import Shape, Size, axis_of, shape_of
 from minidl.tensor.dtypes import Operand
 from minidl.tensor.hooks import Handle
+from minidl.tensor.methods import OpMethods
 from minidl.tensor.modes import grad_mode, tape_exits
-from minidl.tensor.storage import Storage, link, update
+from minidl.tensor.storage import Storage, link
 from minidl.tensor.tape import Node, backward_steps
 
 
-def _reflected(op: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: op(other, self)
-
-
-def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda self, *operands, **settings: update(self, op, *operands, **settings)
-
-
-class Tensor:
+class Tensor(OpMethods):
     """An n-dimensional array that remembers how it was computed. Make one with `minidl.tensor(data)`."""
 
     array: Array  # the NumPy or CuPy array. Writes through it are not tracked
@@ -47,7 +41,7 @@ class Tensor:
             if isinstance(data, np.ndarray | np.generic):
                 data = np.asarray(data)
             elif not is_array(data):
-                data = creation.tensor(data, dtypes.float32).array
+                data = creation.tensor(data, dtypes.get_default_dtype()).array
         if data.dtype.kind not in "fiub":
             raise TypeError(f"a tensor holds real numbers or booleans, not {data.dtype}")
         self.array = data
@@ -92,6 +86,7 @@ class Tensor:
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients from all backward passes, for a leaf or after `retain_grad()`."""
+        note_grad(self, reads=True)
         return self._grad
 
     @grad.setter
@@ -99,6 +94,7 @@ class Tensor:
         if value is not None and not (isinstance(value, Tensor) and value._kind() == self._kind()):
             got = value._kind() if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f".grad must be None or a Tensor of the same shape, dtype and device {self._kind()}: {got}")
+        note_grad(self, reads=False)
         self._grad = value
 
     def backward(
@@ -128,6 +124,11 @@ class Tensor:
         link(detached, self, detached=True)
         return detached
 
+    def detach_(self) -> Tensor:
+        """Take this tensor itself off the tape."""
+        self._node, self._family = None, object()
+        return self
+
     @property
     def data(self) -> Tensor:
         """As `detach()`. Assigning to it swaps the memory under this tensor, off the tape."""
@@ -146,15 +147,15 @@ class Tensor:
             self._leaf_node.shape, self._leaf_node.dtype = value.shape, value.dtype
 
     def _accumulate(self, gradient: Tensor) -> None:
-        if self._grad is None:
+        if (earlier := self.grad) is None:
             self._grad = gradient.clone()  # a rule may hand one tensor to several inputs
-        elif grad_mode.get() or self._grad.requires_grad:
-            self._grad = self._grad + gradient
+        elif grad_mode.get() or earlier.requires_grad:
+            self._grad = earlier + gradient
         else:
-            self._grad.add_(gradient)
+            earlier.add_(gradient)
 
     def _clear_grad(self, set_to_none: builtins.bool) -> None:
-        self._grad = None if set_to_none or self._grad is None else self._grad.detach().zero_()
+        self.grad = None if set_to_none or self.grad is None else self.grad.detach().zero_()
 
     def _off_tape(self) -> Array:
         if self._node is not None and (exits := tape_exits.get()) is not None:
@@ -172,11 +173,11 @@ class Tensor:
     # What it holds
 
     @property
-    def shape(self) -> Shape:
-        return self.array.shape
+    def shape(self) -> Size:
+        return Size(self.array.shape)
 
     @property
-    def ndim(self) -> int:
+    def ndim(self) -> builtins.int:
         return self.array.ndim
 
     @property
@@ -187,15 +188,24 @@ class Tensor:
     def device(self) -> Device:
         return device_of(self.array)
 
-    def size(self, dim: int | None = None) -> Any:
+    def size(self, dim: builtins.int | None = None) -> Any:
         """The shape, or the length of one axis."""
         return self.shape if dim is None else self.shape[axis_of(dim, self.ndim)]
 
-    def dim(self) -> int:
+    def dim(self) -> builtins.int:
         return self.array.ndim
 
-    def numel(self) -> int:
+    def numel(self) -> builtins.int:
         return self.array.size
+
+    nelement = numel
+
+    def element_size(self) -> builtins.int:
+        return self.array.itemsize
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        return self.device == CUDA
 
     def is_floating_point(self) -> builtins.bool:
         return self.array.dtype.kind == "f"
@@ -213,8 +223,13 @@ class Tensor:
 
     # Conversions
 
-    def to(self, *targets: Any, device: str | None = None, dtype: Any = None) -> Tensor:
-        """This tensor on a device, with a dtype, or like another tensor. It is copied only if something changes."""
+    def to(
+        self, *targets: Any, device: str | None = None, dtype: Any = None, non_blocking: builtins.bool = False
+    ) -> Tensor:
+        """This tensor on a device, with a dtype, or like another tensor. It is copied only if something changes.
+
+        `non_blocking` allows a copy to finish later; minidl always finishes it at once.
+        """
         for target in targets:
             if isinstance(target, Tensor):
                 device, dtype = target.device, target.dtype
@@ -230,8 +245,17 @@ class Tensor:
     def cpu(self) -> Tensor:
         return self.to(CPU)
 
-    def cuda(self) -> Tensor:
-        return self.to(CUDA)
+    def cuda(self, non_blocking: builtins.bool = False) -> Tensor:
+        return self.to(CUDA, non_blocking=non_blocking)
+
+    def type(self, dtype: np.dtype) -> Tensor:
+        return self.to(dtype=dtype)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
+
+    def reshape_as(self, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
 
     def half(self) -> Tensor:
         return self.to(dtypes.float16)
@@ -242,109 +266,31 @@ class Tensor:
     def double(self) -> Tensor:
         return self.to(dtypes.float64)
 
+    def int(self) -> Tensor:
+        return self.to(dtypes.int32)
+
     def long(self) -> Tensor:
         return self.to(dtypes.int64)
 
     def bool(self) -> Tensor:
         return self.to(dtypes.boolean)
 
-    def new_full(self, size: Sequence[int], fill_value: Any) -> Tensor:
+    def new_full(self, size: Sequence[builtins.int], fill_value: Any) -> Tensor:
         """A tensor of one value, with this one's dtype and device."""
         return creation.full(size, fill_value, dtype=self.dtype, device=self.device)
+
+    def new_tensor(self, data: Any) -> Tensor:
+        return creation.tensor(data, self.dtype, self.device)
 
     def new_zeros(self, *size: Any) -> Tensor:
         return self.new_full(shape_of(size), 0)
 
+    new_empty = new_zeros
+
     def new_ones(self, *size: Any) -> Tensor:
         return self.new_full(shape_of(size), 1)
 
-    # Ops: x.f(...) is f(x, ...)
-
-    add = __add__ = elementwise.add
-    sub = __sub__ = elementwise.sub
-    mul = __mul__ = elementwise.mul
-    div = __truediv__ = elementwise.div
-    pow = __pow__ = elementwise.pow
-    neg = __neg__ = elementwise.neg
-    abs = __abs__ = elementwise.abs
-    matmul = __matmul__ = products.matmul
-    dot = products.dot
-    __radd__ = _reflected(elementwise.add)
-    __rsub__ = _reflected(elementwise.sub)
-    __rmul__ = _reflected(elementwise.mul)
-    __rtruediv__ = _reflected(elementwise.div)
-    __rpow__ = _reflected(elementwise.pow)
-    __rmatmul__ = _reflected(products.matmul)
-
-    eq = elementwise.eq
-    ne = elementwise.ne
-    lt = __lt__ = elementwise.lt
-    le = __le__ = elementwise.le
-    gt = __gt__ = elementwise.gt
-    ge = __ge__ = elementwise.ge
-    __and__ = __rand__ = elementwise.bitwise_and
-    __or__ = __ror__ = elementwise.bitwise_or
-    isnan = elementwise.isnan
-    isfinite = elementwise.isfinite
-
-    exp = elementwise.exp
-    log = elementwise.log
-    expm1 = elementwise.expm1
-    log1p = elementwise.log1p
-    sqrt = elementwise.sqrt
-    rsqrt = elementwise.rsqrt
-    square = elementwise.square
-    sin = elementwise.sin
-    cos = elementwise.cos
-    tanh = elementwise.tanh
-    sigmoid = elementwise.sigmoid
-    erf = elementwise.erf
-    sign = elementwise.sign
-    relu = elementwise.relu
-    clamp = elementwise.clamp
-    maximum = elementwise.maximum
-    minimum = elementwise.minimum
-    masked_fill = elementwise.masked_fill
-
-    sum = reductions.sum
-    sum_to_size = reductions.sum_to_size
-    mean = reductions.mean
-    var = reductions.var
-    std = reductions.std
-    norm = reductions.norm
-    amax = reductions.amax
-    amin = reductions.amin
-    softmax = reductions.softmax
-    log_softmax = reductions.log_softmax
-    logsumexp = reductions.logsumexp
-    any = reductions.any
-    all = reductions.all
-    max = ordering.max
-    min = ordering.min
-    argmax = ordering.argmax
-    argmin = ordering.argmin
-    argsort = ordering.argsort
-    sort = ordering.sort
-    topk = ordering.topk
-
-    clone = shapes.clone
-    contiguous = shapes.contiguous
-    view = shapes.view
-    view_as = shapes.view_as
-    reshape = shapes.reshape
-    flatten = shapes.flatten
-    squeeze = shapes.squeeze
-    unsqueeze = shapes.unsqueeze
-    permute = shapes.permute
-    transpose = shapes.transpose
-    expand = shapes.expand
-    expand_as = shapes.expand_as
-    flip = shapes.flip
-    split = shapes.split
-    chunk = shapes.chunk
-    tril = shapes.tril
-    gather = indexing.gather
-    __getitem__ = indexing.getitem
+    # Ops that read differently as methods. The rest are in methods.py
 
     def where(self, condition: Tensor, other: Operand) -> Tensor:
         """This tensor where `condition` holds, otherwise `other`."""
@@ -360,18 +306,6 @@ class Tensor:
         """A view with the last two axes swapped."""
         return self.transpose(-2, -1)
 
-    # In-place writes: storage.py has the rule
-
-    add_ = __iadd__ = _in_place(elementwise.add)
-    sub_ = __isub__ = _in_place(elementwise.sub)
-    mul_ = __imul__ = _in_place(elementwise.mul)
-    div_ = __itruediv__ = _in_place(elementwise.div)
-    pow_ = __ipow__ = _in_place(elementwise.pow)
-    relu_ = _in_place(elementwise.relu)
-    clamp_ = _in_place(elementwise.clamp)
-    masked_fill_ = _in_place(elementwise.masked_fill)
-    __setitem__ = indexing.setitem
-
     def copy_(self, source: Operand) -> Tensor:
         """Overwrite every value, broadcasting and converting `source` to fit."""
         self[...] = source
@@ -381,6 +315,18 @@ class Tensor:
 
     def zero_(self) -> Tensor:
         return self.copy_(0)
+
+    def normal_(self, mean: builtins.float = 0, std: builtins.float = 1, *, generator: Any = None) -> Tensor:
+        """Overwrite with draws from N(mean, std^2)."""
+        return self.copy_(mean + std * creation.randn_like(self, generator=generator))
+
+    def uniform_(self, a: builtins.float = 0, b: builtins.float = 1, *, generator: Any = None) -> Tensor:
+        """Overwrite with draws from U(a, b)."""
+        return self.copy_(a + (b - a) * creation.rand_like(self, generator=generator))
+
+    def bernoulli_(self, p: Operand = 0.5, *, generator: Any = None) -> Tensor:
+        """Overwrite with 1 with probability p, otherwise 0."""
+        return self.copy_(creation.rand(self.shape, device=self.device, generator=generator) < p)
 
     # Python's and NumPy's protocols
 
@@ -395,10 +341,13 @@ class Tensor:
     def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
 
+    def __pos__(self) -> Tensor:
+        return self
+
     def __invert__(self) -> Tensor:
         return Tensor(~self.array)
 
-    def __len__(self) -> int:
+    def __len__(self) -> builtins.int:
         return len(self.array)
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -407,13 +356,13 @@ class Tensor:
     def __bool__(self) -> builtins.bool:
         return bool(self.item())
 
-    def __int__(self) -> int:
+    def __int__(self) -> builtins.int:
         return int(self.item())
 
     def __float__(self) -> builtins.float:
         return float(self.item())
 
-    def __index__(self) -> int:
+    def __index__(self) -> builtins.int:
         return operator.index(self.item())
 
     def __format__(self, spec: str) -> str:

@@ -20,7 +20,19 @@ float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("
 uint8, int32, int64, boolean = np.dtype("uint8"), np.dtype("int32"), np.dtype("int64"), np.dtype("bool")
 
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
-_DEFAULT_OF_RANK = (boolean, int64, float32)
+_default_of_rank = [boolean, int64, float32]
+
+
+def get_default_dtype() -> np.dtype:
+    """The dtype of new parameters and of Python floats."""
+    return _default_of_rank[2]
+
+
+def set_default_dtype(dtype: np.dtype) -> None:
+    """Choose the dtype of new parameters and of Python floats, for the whole process. It starts as float32."""
+    if dtype not in (float16, float32, float64):
+        raise TypeError(f"the default dtype must be float16, float32 or float64, not {dtype}")
+    _default_of_rank[2] = np.dtype(dtype)
 
 
 def common_type(*operands: Operand, at_least_float: bool = False) -> Sequence[Tensor]:
@@ -40,7 +52,7 @@ def common_type(*operands: Operand, at_least_float: bool = False) -> Sequence[Te
     rank = 2 if at_least_float else max(_rank(x) for x in values)
     leaders = [x for x in tensors if _rank(x) == rank]
     leaders = [x for x in leaders if x.ndim] or leaders
-    dtype = np.result_type(*(x.dtype for x in leaders)) if leaders else _DEFAULT_OF_RANK[rank]
+    dtype = np.result_type(*(x.dtype for x in leaders)) if leaders else _default_of_rank[rank]
     device = next((x.device for x in tensors if x.device != CPU), CPU)
 
     def convert(x: Tensor | float) -> Tensor:

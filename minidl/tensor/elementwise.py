@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from minidl.backend.device import Array, array_module, special_functions
 from minidl.backend.seam import kernel
-from minidl.tensor import core
+from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import Operand, boolean, common_type, float_type
-from minidl.tensor.primitive import Primitive, primitive
+from minidl.tensor.primitive import primitive
+from minidl.tensor.stepwise import sign
 
 if TYPE_CHECKING:
     from minidl.tensor.core import Tensor
@@ -246,17 +245,6 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 
 
 @primitive(common_type)
-def sign(x: Array) -> Array:
-    """-1, 0 or 1. Its gradient is 0."""
-    return array_module(x).sign(x)
-
-
-@sign.gradient("x")
-def _(dy: Tensor) -> Tensor:
-    return dy.new_zeros(dy.shape)
-
-
-@primitive(common_type)
 def abs(x: Array) -> Array:
     """|x|, with slope 0 at 0."""
     return array_module(x).abs(x)
@@ -318,11 +306,13 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return _where(mask, *values)
 
 
+@checked
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """x, with `value` where `mask` is true."""
     return where(mask, value, x).to(x.dtype)
 
 
+@checked
 def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """x, held between `min` and `max`. At a bound itself the slope is 1."""
     if min is None and max is None:
@@ -353,29 +343,3 @@ def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @minimum.gradient("a")
 def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return where(a > b, 0, where(a == b, dy / 2, dy))
-
-
-def _without_gradient(function: Callable[[Array, Array], Array], formula: str) -> Primitive:
-    """An op whose result is not a float, and so is never on the tape."""
-
-    def forward(a: Array, b: Array) -> Array:
-        return function(a, b)
-
-    forward.__name__, forward.__doc__ = function.__name__.rstrip("_"), formula
-    return primitive(common_type)(forward)
-
-
-eq, ne = _without_gradient(operator.eq, "a == b"), _without_gradient(operator.ne, "a != b")
-lt, le = _without_gradient(operator.lt, "a < b"), _without_gradient(operator.le, "a <= b")
-gt, ge = _without_gradient(operator.gt, "a > b"), _without_gradient(operator.ge, "a >= b")
-bitwise_and, bitwise_or = _without_gradient(operator.and_, "a & b"), _without_gradient(operator.or_, "a | b")
-
-
-def isnan(x: Tensor) -> Tensor:
-    """True where x is NaN."""
-    return core.Tensor(x.device.xp.isnan(x.array))
-
-
-def isfinite(x: Tensor) -> Tensor:
-    """True where x is neither NaN nor infinite."""
-    return core.Tensor(x.device.xp.isfinite(x.array))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from minidl.backend.checks import refuse_where
-from minidl.backend.device import Array, array_module, device_of, is_array, move
+from minidl.backend.device import CPU, Array, array_module, device_of, is_array, move
 from minidl.tensor import core
-from minidl.tensor.arguments import Shape, axis_of
+from minidl.tensor.arguments import Shape, axis_of, checked
 from minidl.tensor.dtypes import Operand, common_type
 from minidl.tensor.primitive import arrays_of, primitive
 from minidl.tensor.storage import is_on_tape, update, writable
@@ -56,13 +57,15 @@ def _parse(key: Any, x: Array) -> Index:
 
 
 def _index_part(part: Any, x: Array) -> Any:
-    if part is None or part is ... or isinstance(part, slice) or type(part) is int:
+    if part is None or part is ... or type(part) is int:
         return part
+    if isinstance(part, slice):  # a bound may be a tensor, which could change before the backward pass
+        return slice(*(None if n is None else operator.index(n) for n in (part.start, part.stop, part.step)))
     array = part.array if isinstance(part, core.Tensor) else part if is_array(part) else np.asarray(part)
     if array.dtype.kind not in "biu" and array.size:
         raise IndexError(f"an index must hold whole numbers or booleans, got {array.dtype}. Convert it with .long().")
     if array.dtype != bool and not array.ndim:
-        return int(array)
+        return int(move(array, CPU))
     return move(array if array.dtype == bool else array.astype(np.int64), device_of(x))  # astype copies: see _positions
 
 
@@ -143,10 +146,41 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
     update(x, _put, source, index=index)
 
 
+def along(x: Tensor, dim: int, part: Any) -> tuple[Any, ...]:
+    """The key that applies `part` to axis `dim` of x."""
+    return (_ALL,) * axis_of(dim, x.ndim) + (part,)
+
+
+def _grid(x: Tensor, dim: int, index: Tensor) -> tuple[Any, ...]:
+    """The key that takes its positions along `dim` from `index`, and counts along the other axes."""
+    if index.ndim != x.ndim:
+        raise ValueError(f"the index needs as many axes as the input, got shape {index.shape} for {x.shape}")
+    grid = x.device.xp.ix_(*(x.device.xp.arange(length) for length in index.shape))
+    return tuple(index if axis == axis_of(dim, x.ndim) else positions for axis, positions in enumerate(grid))
+
+
+@checked
 def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """y[i, j] = x[i, index[i, j]] for dim 1, and likewise for others. y has the shape of `index`."""
-    axis = axis_of(dim, x.ndim)
-    if index.ndim != x.ndim:
-        raise ValueError(f"gather needs an index with as many axes as the input, got {index.shape} for {x.shape}")
-    grid = x.device.xp.ix_(*(x.device.xp.arange(length) for length in index.shape))
-    return x[tuple(index if i == axis else positions for i, positions in enumerate(grid))]
+    return x[_grid(x, dim, index)]
+
+
+@checked
+def scatter(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
+    """x with y[i, index[i, j]] = src[i, j] for dim 1, and likewise for others. `src` may be a number."""
+    y = x.clone()
+    y[_grid(x, dim, index)] = src[tuple(map(slice, index.shape))] if isinstance(src, core.Tensor) else src
+    return y
+
+
+@checked
+def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """As `scatter`, but adding. A position that is named twice gets both values."""
+    places = _parse(_grid(x, dim, index), x.array)
+    return x + _scatter(src[tuple(map(slice, index.shape))], index=places, shape=x.shape)
+
+
+@checked
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """x with y[index[i]] += source[i] along `dim`. A position that is named twice gets both values."""
+    return x + _scatter(source, index=_parse(along(x, dim, index.view(-1)), x.array), shape=x.shape)

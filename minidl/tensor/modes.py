@@ -42,14 +42,27 @@ def switched(switch: ContextVar[Any], value: Any) -> Iterator[None]:
         switch.reset(token)
 
 
-def no_grad() -> _GeneratorContextManager[None]:
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
     """Record nothing inside this `with` block or decorated function."""
-    return switched(grad_mode, False)
+    return switched(grad_mode, False) if function is None else no_grad()(function)
 
 
-def enable_grad() -> _GeneratorContextManager[None]:
+def enable_grad(function: Callable[..., Any] | None = None) -> Any:
     """Record again, inside `no_grad`."""
-    return switched(grad_mode, True)
+    return switched(grad_mode, True) if function is None else enable_grad()(function)
+
+
+class set_grad_enabled:
+    """Turn recording on or off: from now on, or until the end of a `with` block."""
+
+    def __init__(self, mode: bool) -> None:
+        self._token = grad_mode.set(bool(mode))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        grad_mode.reset(self._token)
 
 
 def is_grad_enabled() -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minidl.backend.device import CPU
-from minidl.tensor import core, elementwise, products, reductions
+from minidl.tensor import composites, core, elementwise, products, reductions, stepwise
 
 if TYPE_CHECKING:
     from minidl.tensor.core import Tensor
@@ -23,21 +23,32 @@ _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.matmul: products.matmul,
     np.exp: elementwise.exp,
     np.log: elementwise.log,
+    np.expm1: elementwise.expm1,
+    np.log1p: elementwise.log1p,
+    np.log2: composites.log2,
+    np.log10: composites.log10,
+    np.reciprocal: composites.reciprocal,
     np.sqrt: elementwise.sqrt,
     np.square: elementwise.square,
     np.sin: elementwise.sin,
     np.cos: elementwise.cos,
     np.tanh: elementwise.tanh,
     np.absolute: elementwise.abs,
-    np.sign: elementwise.sign,
+    np.sign: stepwise.sign,
+    np.floor: stepwise.floor,
+    np.ceil: stepwise.ceil,
+    np.floor_divide: stepwise.floor_divide,
+    np.remainder: stepwise.remainder,
+    np.isnan: stepwise.isnan,
+    np.isfinite: stepwise.isfinite,
     np.maximum: elementwise.maximum,
     np.minimum: elementwise.minimum,
-    np.equal: elementwise.eq,
-    np.not_equal: elementwise.ne,
-    np.less: elementwise.lt,
-    np.less_equal: elementwise.le,
-    np.greater: elementwise.gt,
-    np.greater_equal: elementwise.ge,
+    np.equal: stepwise.eq,
+    np.not_equal: stepwise.ne,
+    np.less: stepwise.lt,
+    np.less_equal: stepwise.le,
+    np.greater: stepwise.gt,
+    np.greater_equal: stepwise.ge,
 }
 _FUNCTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {np.sum: reductions.sum, np.mean: reductions.mean}
 
@@ -59,7 +70,12 @@ def as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarr
 
 
 def call_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    if method == "__call__" and ufunc in _UFUNCS and not options:
+    if (
+        method == "__call__"
+        and ufunc in _UFUNCS
+        and not options
+        and not any(isinstance(x, list | tuple) for x in inputs)
+    ):
         return _UFUNCS[ufunc](*inputs)
     return _on_arrays(getattr(ufunc, method), inputs, options)
 

@@ -48,8 +48,8 @@ def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
 
 
 @checked
-def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
-    """The positions that sort x along `dim`. Equal values keep their order."""
+def argsort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
+    """The positions that sort x along `dim`. Equal values keep their order, even if not `stable`."""
     xp, axis = x.device.xp, axis_of(dim, x.ndim)
     if not descending:
         return core.Tensor(xp.argsort(x.array, axis, kind="stable"))
@@ -58,9 +58,9 @@ def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
 
 
 @checked
-def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Ranked:
+def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Ranked:
     """(values, indices) of x sorted along `dim`."""
-    return _pick(x, dim, argsort(x, dim, descending))
+    return _pick(x, dim, argsort(x, dim, descending, stable=stable))
 
 
 @checked
@@ -69,6 +69,16 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     if not 0 <= k <= x.size(dim):
         raise ValueError(f"topk: k is {k}, but dim {dim} of shape {x.shape} has {x.size(dim)} values")
     return _pick(x, dim, argsort(x, dim, largest).split([k, x.size(dim) - k], dim)[0])
+
+
+@checked
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The middle value, the lower of two, or NaN if there is one; or (values, indices) along `dim`."""
+    if dim is None:
+        return median(x.flatten(), 0).values
+    order = argsort(x, dim)  # NaN sorts last
+    middle = order.narrow(dim, (x.size(dim) - 1) // 2, 1)
+    return _pick(x, dim, order.narrow(dim, -1, 1).where(x.isnan().any(dim, keepdim=True), middle), keepdim)
 
 
 def _pick(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Ranked:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from minidl.backend.device import Array, is_array
 from minidl.backend.seam import kernel
+from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import common_type, product_type
 from minidl.tensor.primitive import primitive
 
@@ -50,6 +51,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _matmul(a, b)
 
 
+@checked
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """sum(a * b) for two vectors."""
     if a.ndim != 1 or b.ndim != 1:

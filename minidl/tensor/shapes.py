@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.backend.device import Array, array_module, move
+from minidl.backend.device import Array, array_module, concatenate, move
 from minidl.backend.seam import kernel
 from minidl.tensor import core
 from minidl.tensor.arguments import Dims, Shape, axes_of, axis_of, checked, shape_of
@@ -33,6 +33,7 @@ def _(dy: Tensor) -> Tensor:
     return dy
 
 
+@checked
 def clone(x: Tensor) -> Tensor:
     """A copy with memory of its own, which stays on the tape."""
     return _copy(x, dtype=x.dtype)
@@ -81,11 +82,12 @@ def view(x: Tensor, *shape: Any) -> Tensor:
     Where the order in memory forces a copy, in-place writes are refused while both tensors live.
     """
     y = _reshape(x, shape=shape_of(shape))
-    if y._storage is not x._storage:
+    if y._storage is not x._storage and x.numel():
         link(y, x, copied=True)
     return y
 
 
+@checked
 def reshape(x: Tensor, *shape: Any) -> Tensor:
     """The same values under a new shape, in which one length may be -1. It is a view if it can be."""
     y = _reshape(x, shape=shape_of(shape))
@@ -95,11 +97,13 @@ def reshape(x: Tensor, *shape: Any) -> Tensor:
     return y
 
 
+@checked
 def view_as(x: Tensor, other: Tensor) -> Tensor:
     """A view of x with the shape of `other`."""
     return view(x, other.shape)
 
 
+@checked
 def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the axes from `start_dim` to `end_dim`, both included, into one."""
     start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
@@ -132,11 +136,13 @@ def _(dy: Tensor, order: Shape) -> Tensor:
     return _permute(dy, order=tuple(order.index(axis) for axis in range(len(order))))
 
 
+@checked
 def permute(x: Tensor, *dims: Any) -> Tensor:
     """A view whose axis i is axis dims[i] of x."""
     return _permute(x, order=tuple(axis_of(dim, x.ndim) for dim in shape_of(dims)))
 
 
+@checked
 def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     """A view with two axes swapped."""
     first, second = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
@@ -145,7 +151,8 @@ def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
 
 @primitive()
 def _expand(x: Array, *, shape: Shape) -> Array:
-    return array_module(x).broadcast_to(x, shape)
+    y = array_module(x).broadcast_to(x, shape)
+    return x.reshape(shape) if y.size == x.size else y  # NumPy's is read-only, even if nothing is repeated
 
 
 @_expand.gradient("x")
@@ -157,14 +164,18 @@ def expand(x: Tensor, *shape: Any) -> Tensor:
     """A view that repeats the axes of length 1. A length of -1 keeps that axis as it is."""
     lengths = shape_of(shape)
     own = (1,) * (len(lengths) - x.ndim) + x.shape
-    return _expand(x, shape=tuple(old if new == -1 else new for old, new in zip(own, lengths, strict=False)))
+    if len(lengths) < x.ndim:
+        raise ValueError(f"cannot expand shape {x.shape} to {lengths}, which has fewer axes")
+    return _expand(x, shape=tuple(old if new == -1 else new for old, new in zip(own, lengths, strict=True)))
 
 
+@checked
 def expand_as(x: Tensor, other: Tensor) -> Tensor:
     """x expanded to the shape of `other`."""
     return expand(x, other.shape)
 
 
+@checked
 def flip(x: Tensor, dims: int | Sequence[int], *more_dims: int) -> Tensor:
     """A copy with the order reversed along `dims`."""
     axes = axes_of(shape_of([dims, *more_dims]), x.ndim)
@@ -181,14 +192,14 @@ def split(x: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Ten
             raise ValueError(f"split: the sizes {list(split_size)} must add up to {length}, the length of dim {dim}")
         edges = [0, *itertools.accumulate(split_size)]
     else:
-        edges = [*range(0, length, split_size), length]
+        edges = [*range(0, max(length, 1), split_size), length]
     return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in itertools.pairwise(edges))
 
 
 @checked
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` views of x, each ceil(length / chunks) long but for the last."""
-    return split(x, math.ceil(x.size(dim) / chunks), dim)
+    return split(x, max(math.ceil(x.size(dim) / chunks), 1), dim)
 
 
 @checked
@@ -207,18 +218,20 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         return split(dy, lengths, axis)
 
     # Recorded by hand, since the number of inputs varies.
-    joined = core.Tensor(array_module(arrays[0]).concatenate(arrays, axis))
+    joined = core.Tensor(concatenate(arrays, axis))
     return record("cat", joined, parts, {"dim": axis}, rule if needs_recording(parts) else None)
 
 
 @checked
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis `dim`."""
-    if len({x.shape for x in tensors}) > 1:
+    parts = [unsqueeze(x, dim) for x in tensors]
+    if len({x.shape for x in parts}) > 1:
         raise ValueError(f"stack needs tensors of one shape, got {[x.shape for x in tensors]}")
-    return cat([unsqueeze(x, dim) for x in tensors], dim)
+    return cat(parts, dim)
 
 
+@checked
 def tril(x: Tensor, diagonal: int = 0) -> Tensor:
     """x with zeros above the given diagonal of its last two axes."""
     if x.ndim < 2:

@@ -1,7 +1,8 @@
 """Shared memory and in-place writes: the result is right or an error, never a wrong gradient.
 
 Off the tape, a write changes the memory and bumps a version count; a backward pass refuses a saved value whose count
-has moved. On the tape, a write is the ordinary op, after which the tensor is rebound to the result.
+has moved. On the tape, a write is the ordinary op, after which the tensor is rebound to the result, and so is the
+overlapping part of each view that is still alive.
 """
 
 from __future__ import annotations
@@ -10,7 +11,10 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from minidl.backend.device import Array, array_module
+import numpy as np
+
+from minidl.backend.device import CPU, Array, array_module
+from minidl.backend.recording import note_write
 from minidl.tensor import core
 from minidl.tensor.modes import grad_mode
 
@@ -79,6 +83,7 @@ def writable(tensor: Tensor) -> Array:
             "one of the two tensors. Write to a clone(), or use the form that returns a new tensor."
         )
     tensor._storage.version += 1
+    note_write(tensor._storage)
     return array
 
 
@@ -93,28 +98,49 @@ def update(target: Tensor, op: Callable[..., Tensor], *operands: Any, **settings
         writable(target)[...] = result.array
         return target
 
-    if target.requires_grad and target.is_leaf:
+    sharers = _other_sharers(target)
+    views = [other for other in sharers if other._family is target._family]
+    if any(x.requires_grad and (x.is_leaf or not target.requires_grad) for x in [target, *views]):
         raise RuntimeError(
-            "cannot write in place to a leaf tensor that requires grad while ops are recorded. "
-            "To update a parameter, write inside `with minidl.no_grad():`."
+            "cannot write in place to a leaf tensor that requires grad, to a view of one, or to a view made under "
+            "no_grad, while ops are recorded. To update a parameter, write inside `with minidl.no_grad():`."
         )
-    families = [other._family for other in _other_sharers(target)]
-    if target._family in families:
-        raise RuntimeError(
-            "cannot write in place on the tape while a view shares this memory: the view would miss the write's "
-            "gradient. Use the form that returns a new tensor (x = x + y, or x[i] = x[i] + y), or clone() first."
-        )
-    if families:  # detached sharers see the values, so the op must save a copy of the old ones
-        result = _fitted(op(target.clone(), *operands, **settings), target)
-        writable(target)[...] = result.array
-    else:
+    if not sharers:  # nobody else sees the old memory, so it can stay as it is for the ops that saved it
         result = _fitted(op(target, *operands, **settings), target)
         target.array, target._storage = result.array, result._storage
-    old_node, target._node = target._node, result._node
+    else:  # the others must see the new values, so this op gets copies of the old ones to save
+        own = [x.clone() if getattr(x, "_storage", None) is target._storage else x for x in (target, *operands)]
+        result = _fitted(op(*own, **settings), target)
+        writable(target)[...] = result.array
+        for view in views:
+            if view.requires_grad == target.requires_grad:
+                _rebind(view, _overlaid(view, target, result))
+    _rebind(target, result)
+    return target
+
+
+def _rebind(tensor: Tensor, result: Tensor) -> None:
+    old_node, tensor._node = tensor._node, result._node
     if old_node is not None and old_node.keeper is not None:  # retain_grad follows the tensor
         old_node.keeper = None
-        target.retain_grad()
-    return target
+        tensor.retain_grad()
+
+
+def _overlaid(view: Tensor, target: Tensor, result: Tensor) -> Tensor:
+    """`view`, with each element that it shares with `target` taken from `result`."""
+    own, written = _addresses(view), _addresses(target).ravel()
+    shared, order = np.isin(own, written), written.argsort()
+    patched = view.clone()
+    patched[shared] = result.flatten()[order[written[order].searchsorted(own[shared])]]
+    return patched
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """Where in memory each element lies."""
+    array = tensor.array
+    start = array.ctypes.data if tensor.device == CPU else array.data.ptr
+    offsets = (i * step for i, step in zip(np.indices(array.shape, sparse=True), array.strides, strict=True))
+    return np.asarray(sum(offsets, start))
 
 
 def _other_sharers(tensor: Tensor) -> list[Tensor]:

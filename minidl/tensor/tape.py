@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from minidl.backend.device import Array
+from minidl.tensor import core
 from minidl.tensor.modes import autocast_mode, grad_mode, observer
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 Rule = Callable[["Node", "Tensor", Sequence[bool]], Sequence["Tensor | None"]]
 
 _clock = itertools.count()
+_accumulating = threading.RLock()  # threads may share a parameter, and adding to .grad is a read and then a write
 
 
 class Node:
@@ -78,9 +81,9 @@ def walk_backward(
         with _RuleModes(create_graph):
             incoming = _run_hooks(node, pending.pop(node))
             if rule is not None and any(wanted):
-                for i, (source, gradient) in enumerate(zip(node.inputs, rule(node, incoming, wanted), strict=True)):
-                    if source is not None and wanted[i] and gradient is not None:
-                        outgoing[i] = send(source, gradient)
+                for i, (source, share) in enumerate(zip(node.inputs, rule(node, incoming, wanted), strict=True)):
+                    if source is not None and wanted[i] and share is not None:
+                        outgoing[i] = send(source, share)
                 if not retain_graph:
                     node.rule = None  # frees the values that the rule saved
         step = Step(node, rule, incoming, outgoing)
@@ -96,7 +99,7 @@ def backward_steps(output: Tensor, gradient: Tensor | None, retain_graph: bool, 
         if step.node.keeper is not None:
             kept.append((step.node.keeper(), step.incoming))
         yield step
-    with _RuleModes(create_graph):  # last of all, so that a pass that fails changes no .grad
+    with _accumulating, _RuleModes(create_graph):  # last of all, so that a pass that fails changes no .grad
         for tensor, total in kept:
             if tensor is not None and tensor.requires_grad:
                 tensor._accumulate(total)
@@ -116,6 +119,10 @@ def seed(output: Tensor, gradient: Tensor | None) -> tuple[Node, Tensor]:
                 "Reduce it with sum() or mean(), or pass a gradient of that shape."
             )
         return output._node, output.new_ones(output.shape)
+    if not isinstance(gradient, core.Tensor):
+        raise TypeError(
+            f"the gradient must be a Tensor, got {type(gradient).__name__}. Wrap it with minidl.tensor(...)."
+        )
     if gradient.shape != output.shape:
         raise RuntimeError(f"the gradient has shape {gradient.shape}, but must have its tensor's shape {output.shape}")
     return output._node, gradient
@@ -148,8 +155,9 @@ def _run_hooks(node: Node, gradient: Tensor) -> Tensor:
         own = gradient.clone()  # other nodes may have been sent the same tensor, and a hook may write to its argument
         replacement = hook(own)
         gradient = own if replacement is None else replacement
-        if getattr(gradient, "shape", None) != node.shape:
+        if not isinstance(gradient, core.Tensor) or gradient.shape != node.shape:
             raise RuntimeError(f"a gradient hook must return None or a tensor of shape {node.shape}, got {gradient!r}")
+        gradient = gradient.to(node.dtype)
     return gradient
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from minidl.backend.device import Array, array_module
+from minidl.backend.device import Array, array_module, concatenate
 from minidl.tensor.arguments import Shape
 
 
@@ -31,11 +31,11 @@ class Window(NamedTuple):
 
 def unfold(x: Array, window: Window, fill: float = 0) -> Array:
     """(..., H, W) -> (taps, ..., rows, columns): what each cell of the window sees at each place."""
-    xp, padded = array_module(x), x
+    padded = x
     if any(window.padding):
         padded, inside = _canvas(x, x.shape, window, fill)
         inside[...] = x
-    return xp.stack([padded[tap] for tap in _taps(x.shape, window)])
+    return concatenate([padded[tap][None] for tap in _taps(x.shape, window)])
 
 
 def fold(cells: Array, window: Window, shape: Shape) -> Array:

@@ -1,0 +1,257 @@
+"""Ops with no gradient rule of their own: each is a few lines over the primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from minidl.tensor import core
+from minidl.tensor.arguments import Dims, axis_of, checked, shape_of
+from minidl.tensor.creation import arange
+from minidl.tensor.dtypes import Operand, int64
+from minidl.tensor.elementwise import add, clamp, div, log, mul, where
+from minidl.tensor.indexing import along
+from minidl.tensor.shapes import cat
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+# Element by element
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    """1 / x"""
+    return div(1, x)
+
+
+def log2(x: Tensor) -> Tensor:
+    """The logarithm to base 2."""
+    return log(x) / math.log(2)
+
+
+def log10(x: Tensor) -> Tensor:
+    """The logarithm to base 10."""
+    return log(x) / math.log(10)
+
+
+def clamp_min(x: Tensor, min: Operand) -> Tensor:
+    """x, raised to at least `min`."""
+    return clamp(x, min=min)
+
+
+def clamp_max(x: Tensor, max: Operand) -> Tensor:
+    """x, lowered to at most `max`."""
+    return clamp(x, max=max)
+
+
+@checked
+def lerp(x: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """x + weight * (end - x)"""
+    return x + mul(weight, end - x)
+
+
+def addcmul(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """x + value * tensor1 * tensor2"""
+    return add(x, mul(tensor1, tensor2), alpha=value)
+
+
+def addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """x + value * tensor1 / tensor2"""
+    return add(x, div(tensor1, tensor2), alpha=value)
+
+
+@checked
+def isinf(x: Tensor) -> Tensor:
+    """True where x is infinite."""
+    return ~(x.isfinite() | x.isnan())
+
+
+@checked
+def isclose(x: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """|x - other| <= atol + rtol * |other|"""
+    a, b = x.detach().double(), other.detach().double()
+    close = (a == b) | (b.isfinite() & ((a - b).abs() <= atol + rtol * b.abs()))
+    return close | (a.isnan() & b.isnan()) if equal_nan else close
+
+
+def allclose(x: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere."""
+    return bool(isclose(x, other, rtol, atol, equal_nan).all())
+
+
+@checked
+def equal(x: Tensor, other: Tensor) -> bool:
+    """Whether the shapes and all values are the same."""
+    return x.shape == other.shape and bool((x == other).all())
+
+
+# Along an axis
+
+
+def _scan(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
+    """Running totals in log2(length) rounds: each value takes in the one 1, 2, 4, ... places before it."""
+    y = x.clone() if x.is_floating_point() else x.to(int64).clone()
+    length, gap = x.size(dim) if x.ndim else 1, 1
+    while gap < length:
+        done, rest = y.split([gap, length - gap], dim)
+        y, gap = cat([done, op(rest, y.narrow(dim, 0, length - gap))], dim), 2 * gap
+    return y
+
+
+@checked
+def cumsum(x: Tensor, dim: int) -> Tensor:
+    """y[i] = x[0] + ... + x[i] along `dim`."""
+    return _scan(add, x, dim)
+
+
+@checked
+def cumprod(x: Tensor, dim: int) -> Tensor:
+    """y[i] = x[0] * ... * x[i] along `dim`."""
+    return _scan(mul, x, dim)
+
+
+@checked
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The product along `dim`, or of everything."""
+    if dim is None:
+        return prod(x.flatten(), 0)
+    y = cumprod(x, dim).narrow(dim, x.size(dim) - 1, 1) if x.size(dim) else x.sum(dim, keepdim=True) + 1
+    return y if keepdim else y.squeeze(dim)
+
+
+@checked
+def var_mean(x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, **options: Any) -> Any:
+    """(`var`, `mean`) along `dim`."""
+    return x.var(dim, unbiased, keepdim, **options), x.mean(None if isinstance(dim, bool) else dim, keepdim)
+
+
+@checked
+def std_mean(x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, **options: Any) -> Any:
+    """(`std`, `mean`) along `dim`."""
+    return x.std(dim, unbiased, keepdim, **options), x.mean(None if isinstance(dim, bool) else dim, keepdim)
+
+
+# Picking and repeating
+
+
+@checked
+def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """A view of `length` values along `dim`, from `start` on."""
+    first = start + x.size(dim) if start < 0 else start
+    if not 0 <= first <= first + length <= x.size(dim):
+        raise IndexError(f"cannot take {length} values from {start} on, along dim {dim} of shape {x.shape}")
+    return x[along(x, dim, slice(first, first + length))]
+
+
+@checked
+def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """A view for each position along `dim`, without that axis."""
+    return tuple(x[along(x, dim, i)] for i in range(x.size(dim)))
+
+
+@checked
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The positions in the vector `index`, along `dim`."""
+    return x[along(x, dim, index.view(-1))]
+
+
+@checked
+def roll(x: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
+    """y[i + shift] = x[i] along each of `dims`, wrapping around. Without `dims`, x rolls as if it were flat."""
+    if dims is None:
+        return roll(x.flatten(), shifts, 0).view(x.shape)
+    for shift, dim in zip(shape_of([shifts]), shape_of([dims]), strict=True):
+        x = index_select(x, dim, (arange(x.size(dim), device=x.device) - shift) % max(x.size(dim), 1))
+    return x
+
+
+def repeat(x: Tensor, *counts: Any) -> Tensor:
+    """Whole copies of x side by side: axis i is counts[i] times as long."""
+    times = shape_of(counts)
+    if len(times) < x.ndim:
+        raise ValueError(f"repeat needs a count for each axis of shape {x.shape}, got {times}")
+    pairs = list(zip(times, (1,) * (len(times) - x.ndim) + x.shape, strict=True))
+    spread = x.view([n for _, length in pairs for n in (1, length)]).expand([n for pair in pairs for n in pair])
+    return spread.clone().view([count * length for count, length in pairs])
+
+
+@checked
+def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None) -> Tensor:
+    """Each value `repeats` times in a row, along `dim` or in the flattened tensor."""
+    if not isinstance(repeats, int):
+        raise TypeError(f"repeat_interleave takes one whole number of repeats, not a {type(repeats).__name__}")
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+    return index_select(x, dim, arange(x.size(dim) * repeats, device=x.device) // max(repeats, 1))
+
+
+@checked
+def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """A view with axis `dim` split into axes of the given lengths."""
+    axis = axis_of(dim, x.ndim)
+    return x.view(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+@checked
+def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
+    """The positions of the nonzero values: (count, ndim), or a vector for each axis if `as_tuple`."""
+    positions = core.Tensor(x.device.xp.stack(x.array.nonzero(), 1))
+    return unbind(positions, 1) if as_tuple else positions
+
+
+# Matrices
+
+
+@checked
+def t(x: Tensor) -> Tensor:
+    """The transpose of a matrix. A vector stays as it is."""
+    if x.ndim > 2:
+        raise ValueError(f"t() takes a matrix, not shape {x.shape}. Use transpose(dim0, dim1).")
+    return x.T
+
+
+@checked
+def mm(x: Tensor, mat2: Tensor) -> Tensor:
+    """(n, k) @ (k, m) -> (n, m)"""
+    if (x.ndim, mat2.ndim) != (2, 2):
+        raise ValueError(f"mm takes two matrices, got shapes {x.shape} and {mat2.shape}. a @ b takes any shapes.")
+    return x @ mat2
+
+
+@checked
+def bmm(x: Tensor, mat2: Tensor) -> Tensor:
+    """(B, n, k) @ (B, k, m) -> (B, n, m)"""
+    if (x.ndim, mat2.ndim) != (3, 3) or len(x) != len(mat2):
+        raise ValueError(f"bmm takes (B, n, k) and (B, k, m), got {x.shape} and {mat2.shape}. a @ b broadcasts.")
+    return x @ mat2
+
+
+@checked
+def outer(x: Tensor, vec2: Tensor) -> Tensor:
+    """y[i, j] = x[i] * vec2[j]"""
+    if (x.ndim, vec2.ndim) != (1, 1):
+        raise ValueError(f"outer takes two vectors, got shapes {x.shape} and {vec2.shape}")
+    return x[:, None] * vec2
+
+
+@checked
+def triu(x: Tensor, diagonal: int = 0) -> Tensor:
+    """x with zeros below the given diagonal of its last two axes."""
+    return x.mT.tril(-diagonal).mT.contiguous()
+
+
+@checked
+def diag(x: Tensor) -> Tensor:
+    """The diagonal of a matrix, or the matrix that has a vector as its diagonal."""
+    if x.ndim not in (1, 2):
+        raise ValueError(f"diag takes a vector or a matrix, got shape {x.shape}")
+    positions = arange(min(x.shape), device=x.device)
+    return x[positions, positions] if x.ndim == 2 else where(positions[:, None] == positions, x, 0).to(x.dtype)
+
+
+@checked
+def trace(x: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal."""
+    if x.ndim != 2:
+        raise ValueError(f"trace takes a matrix, got shape {x.shape}")
+    return diag(x).sum()
