@@ -18,7 +18,7 @@ b = minidl.tensor(1.5, requires_grad=True)
 
 with minidl.Tape() as tape:
     h = (w * x + b).tanh()
-    loss = (h - x) ** 2
+    loss = (h - x).square()
 
 x.name, w.name, b.name, h.name, loss.name = "x", "w", "b", "h", "loss"
 print(tape)
@@ -41,7 +41,10 @@ for step in tape.steps(loss):
 
 # %% [markdown]
 # `x` was used twice, so it received twice: once from `sub` and once from `mul`. Its gradient is the sum of the two.
-# That is why the tape is read newest first: by a value's turn, all its users have reported.
+# So did `t4`, since a square is a product with itself. That is why the tape is read newest first: by a value's turn,
+# all its users have reported.
+#
+# A notebook shows the next picture. A script saves it in the current folder.
 
 # %%
 print("x.grad =", x.grad)
