@@ -81,8 +81,9 @@ def _learn(
 def _infer(x: Tensor, packed: Tensor, eps: float, gamma_beta: bool | None, axes: Shape) -> Tensor:
     if gamma_beta is None:
         gamma_beta = packed.size(-1) != 2
-    mean, var, *gamma_and_beta = _unpacked(packed, 4 if gamma_beta else 2, x, axes)
-    return apply_statistics(x, mean, var, *(gamma_and_beta or [None, None]), eps=eps)
+    mean, var, *affine = _unpacked(packed, 4 if gamma_beta else 2, x, axes)
+    gamma, beta = affine if affine else (None, None)
+    return apply_statistics(x, mean, var, gamma, beta, eps=eps)
 
 
 def _unpacked(packed: Tensor, fields: int, x: Tensor, axes: Shape) -> list[Tensor]:

@@ -50,18 +50,14 @@ def batch_normalize_inference(
     x: Tensor, gamma: Tensor, beta: Tensor, running_mean: Tensor, running_var: Tensor, eps: float = _BATCH_NORM_EPS
 ) -> Tensor:
     """gamma * (x - running_mean) / sqrt(running_var + eps) + beta, with all four (1, C, H, W)."""
-    vectors = _flat(
-        _per_activation_shape(x), running_mean=running_mean, running_var=running_var, gamma=gamma, beta=beta
-    )
-    return F.batch_norm(x.flatten(1), *vectors, eps=eps).view(x.shape)
+    return _inference(x, gamma, beta, running_mean, running_var, eps, _per_activation_shape(x))
 
 
 def batch_normalize_conv_inference(
     x: Tensor, gamma: Tensor, beta: Tensor, running_mean: Tensor, running_var: Tensor, eps: float = _BATCH_NORM_EPS
 ) -> Tensor:
     """gamma * (x - running_mean) / sqrt(running_var + eps) + beta, with all four (1, C, 1, 1)."""
-    vectors = _flat(per_channel_shape(x), running_mean=running_mean, running_var=running_var, gamma=gamma, beta=beta)
-    return F.batch_norm(x, *vectors, eps=eps)
+    return _inference(x, gamma, beta, running_mean, running_var, eps, per_channel_shape(x))
 
 
 def batch_normalize_running(
@@ -94,6 +90,11 @@ def _normalized(x: Tensor, gamma: Tensor, beta: Tensor, eps: float, axes: Shape,
     check_precision(x, gamma, beta)
     y, mean, var = normalize(x, gamma, beta, axes=axes, eps=eps)
     return Normalized(y, mean, (var + eps).rsqrt())
+
+
+def _inference(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, eps: float, shape: Shape) -> Tensor:
+    gamma, beta, mean, var = _flat(shape, gamma=gamma, beta=beta, running_mean=mean, running_var=var)
+    return F.batch_norm(x.reshape(len(x), len(mean), -1), mean, var, gamma, beta, eps=eps).view(x.shape)
 
 
 @no_grad()

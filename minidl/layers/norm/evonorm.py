@@ -14,6 +14,7 @@ from minidl.layers.norm.base import (
 from minidl.layers.norm.batch import batch_count
 from minidl.layers.norm.running import RunningNorm, read_running
 from minidl.tensor import Tensor
+from minidl.tensor.arguments import Shape
 from minidl.tensor.creation import ones
 from minidl.tensor.dtypes import widened
 
@@ -33,8 +34,8 @@ def evonorm_s0(
     v, weight, bias = per_channel(input, v, weight, bias)
     x = widened(input)
     grouped = split_groups(x, num_groups)
-    var = grouped.var(range(2, grouped.ndim), keepdim=True, correction=0)
-    y = (split_groups(x * (v * x).sigmoid(), num_groups) / (var + eps).sqrt()).view(x.shape)
+    std = (_variance(grouped, tuple(range(2, grouped.ndim))) + eps).sqrt()
+    y = (split_groups(x * (v * x).sigmoid(), num_groups) / std).view(x.shape)
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(input.dtype)
 
@@ -82,10 +83,15 @@ class EvoNormB0(RunningNorm):
         x, (v,) = widened(input), per_channel(input, self.v)
         if self._uses_input_statistics():
             count = batch_count(x)
-            batch_var = x.var(batch_axes(x), keepdim=True, correction=0)
+            batch_var = _variance(x, batch_axes(x))
             self._track(x.new_zeros(self.num_features), batch_var, count)
         else:
             (batch_var,) = read_running(x, self.running_var)
-        instance_var = x.var(map_axes(x), keepdim=True, correction=0)
+        instance_var = _variance(x, map_axes(x))
         divisor = (batch_var + self.eps).sqrt().maximum(v * x + (instance_var + self.eps).sqrt())
         return self._scale_and_shift(x / divisor).to(input.dtype)
+
+
+def _variance(x: Tensor, axes: Shape) -> Tensor:
+    # The numerator keeps its mean, which magnifies any error here. Centring twice removes what rounding left.
+    return (x - x.detach().mean(axes, keepdim=True)).var(axes, keepdim=True, correction=0)

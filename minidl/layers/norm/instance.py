@@ -58,6 +58,9 @@ class _InstanceNorm(_BatchNorm):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
+    def _batch_counter(self) -> Tensor | None:
+        return self.num_batches_tracked if self.momentum is None else None  # PyTorch's instance norm does not count
+
     def _normalize_by_input(self, x: Tensor, **then: Any) -> Tensor:
         y, mean, var, count = _instance_norm(x, self.weight, self.bias, self.eps, **then)
         if self.track_running_stats:

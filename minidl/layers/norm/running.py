@@ -42,10 +42,13 @@ class RunningNorm(AffineNorm):
     def _uses_input_statistics(self) -> bool:
         return self.training or self.running_var is None
 
+    def _batch_counter(self) -> Tensor | None:
+        return self.num_batches_tracked
+
     def _track(self, mean: Tensor, var: Tensor, count: int | None) -> None:
         """In training, take in a batch's statistics. `count` values are behind `var`; None if that is unbiased."""
         if self.training and self.track_running_stats and self.running_var is not None:
-            running = self.running_mean, self.running_var, self.num_batches_tracked
+            running = self.running_mean, self.running_var, self._batch_counter()
             var_scale = 1.0 if count is None else count / (count - 1)
             update_running(*running, mean, var, momentum=self.momentum, var_scale=var_scale)
 

@@ -65,7 +65,7 @@ def recalibrate_statistics(model: Module, batches: Iterable[Any], *, pooled: boo
     tallies = {norm: _Tally(var.ndim, pooled) for norm, var in norms.items()}
     with in_modes(model, training=norms), ExitStack() as hooks:
         for norm, tally in tallies.items():
-            hooks.callback(norm.register_forward_pre_hook(tally.add).remove)
+            hooks.callback(norm.register_forward_hook(tally.add).remove)
         device = next(iter(norms.values())).device
         for batch in batches:
             model((batch[0] if isinstance(batch, list | tuple) else batch).to(device))
@@ -87,7 +87,7 @@ class _Tally:
         self.mean: Tensor | float = 0.0
         self.var: Tensor | float = 0.0
 
-    def add(self, _: Module, inputs: tuple[Tensor, ...]) -> None:
+    def add(self, norm: Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         x = inputs[0].double()
         axes = (0, *range(1 + self.kept_axes, x.ndim))
         mean, var = x.mean(axes), x.var(axes, correction=0 if self.pooled else 1)

@@ -39,15 +39,19 @@ class SwitchableNorm(RunningNorm):
         self.mean_logits.data.fill_(1)
         self.var_logits.data.fill_(1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        check_channels("SwitchableNorm", x, self.num_features)
-        weight, bias, _ = per_channel(x, self.weight, self.bias, self.running_var)
-        choices = self._moments(widened(x))
+    def forward(self, input: Tensor) -> Tensor:
+        check_channels("SwitchableNorm", input, self.num_features)
+        weight, bias, _ = per_channel(input, self.weight, self.bias, self.running_var)
+        # Any shift gives the same result, and one near the mean keeps float32 accurate. Evaluation keeps samples apart.
+        shared_by = range(0 if self._uses_input_statistics() else 1, input.ndim)
+        shift = widened(input).detach().mean(shared_by, keepdim=True)
+        x = widened(input) - shift
+        choices = self._moments(x, shift)
         mean = _blend([choice.mean for choice in choices], self.mean_logits)
         var = _blend([choice.var for choice in choices], self.var_logits)
-        return apply_statistics(x, mean, var, weight, bias, eps=self.eps)
+        return apply_statistics(x, mean, var, weight, bias, eps=self.eps).to(input.dtype)
 
-    def _moments(self, x: Tensor) -> list[_Moments]:
+    def _moments(self, x: Tensor, shift: Tensor) -> list[_Moments]:
         if has_maps(x):
             instance = _Moments(x.mean(map_axes(x), keepdim=True), x.var(map_axes(x), keepdim=True, correction=0))
         else:
@@ -55,14 +59,14 @@ class SwitchableNorm(RunningNorm):
         layer = instance.pooled(1)
         if self._uses_input_statistics():
             count, batch = batch_count(x), instance.pooled(0)
-            self._track(batch.mean, batch.var, count)
+            self._track(batch.mean + shift, batch.var, count)
         else:
-            batch = _Moments(*read_running(x, self.running_mean, self.running_var))
+            running_mean, running_var = read_running(x, self.running_mean, self.running_var)
+            batch = _Moments(running_mean - shift, running_var)
         return [instance, layer, batch] if has_maps(x) else [layer, batch]
 
 
 def _blend(values: list[Tensor], logits: Tensor) -> Tensor:
-    # Shares that total 1 only to rounding would shift a large mean, so blend the differences from the first value.
-    first, *others = values
-    _, *shares = widened(logits)[-len(values) :].softmax(0)
-    return first + sum(share * (value - first) for share, value in zip(shares, others, strict=True))
+    shares = widened(logits)[-len(values) :].softmax(0)
+    first, *others = (share * value for share, value in zip(shares, values, strict=True))
+    return sum(others, first)
