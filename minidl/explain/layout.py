@@ -64,7 +64,10 @@ def _pack(row: list[Slot], side: str, only_inputs: bool = False) -> None:
     wish = {}
     for slot in row:
         neighbours = [] if only_inputs and slot.before else getattr(slot, side)
-        wish[slot] = np.mean([other.position for other in neighbours]) if neighbours else slot.position
+        pulls = [other.breadth + _GAP for other in neighbours]  # a passing arrow pulls little, or a ResNet would drift
+        wish[slot] = (
+            np.average([other.position for other in neighbours], weights=pulls) if neighbours else slot.position
+        )
     row.sort(key=wish.__getitem__)
     breadths = np.array([slot.breadth + _GAP for slot in row])
     packed = np.cumsum(breadths) - breadths / 2

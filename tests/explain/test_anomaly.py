@@ -54,3 +54,21 @@ def test_deliberate_infinities_pass():
         masked = x.masked_fill(x > 3, -math.inf).softmax(-1)
         (masked.sum() + F.max_pool2d(x, 2, padding=1).sum()).backward()
     assert x.grad.flatten().tolist() == pytest.approx([1, 1, 1, 1])
+
+
+def test_a_function_is_checked_even_off_the_tape():
+    class Log(minidl.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.log()
+
+    with pytest.raises(RuntimeError, match="Log made NaN"), minidl.detect_anomaly():
+        Log.apply(minidl.tensor(-1.0))
+
+
+@pytest.mark.parametrize("name", nn.norm_names())
+def test_a_norm_raises_no_false_alarm_and_folds_into_one_box(name):
+    norm, x = nn.make_norm(name, (8, 3, 3)), minidl.randn(4, 8, 3, 3).requires_grad_()
+    with minidl.Tape() as tape, minidl.detect_anomaly():
+        norm(x).sum().backward()
+    assert tape.dot(fold=True).count("label=") == (2 if name == "none" else 3)

@@ -54,11 +54,11 @@ def test_a_tensor_written_in_place_gets_a_new_row():
         first = x * 2
         x.data.fill_(5)
         second = x * 2
-        second[0].item()  # a view that the tape must not keep alive, or the next line is refused
+        second[0].item()  # if the tape kept this view alive, the next line would have to update it too
         second += first
         second.sum()
     assert [e.value.tolist() for e in tape if e.name == "x"] == [[1], [5]]
-    assert tape[-1].inputs[0].op == "add" and tape[-1].value == 12
+    assert tape[-2].formula == "add(t2, t1)" and tape[-1].inputs == [tape[-2]] and tape[-1].value == 12
 
 
 def test_a_tape_keeps_no_activation_or_node_alive():
