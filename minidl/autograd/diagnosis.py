@@ -39,7 +39,7 @@ class Comparison:
         )
         self.slopes, self.eps, self.tolerance = slopes, eps, tolerance
         self.left, self.right = slopes(self.x, eps)
-        self.analytic, self.numeric = analytic, (self.left + self.right) / 2
+        self.analytic, self.numeric = analytic + 0, (self.left + self.right) / 2  # + 0 turns -0 into 0
 
     @np.errstate(all="ignore")
     def fault(self, dy: np.ndarray, gradient: np.ndarray | None) -> str | None:
@@ -107,6 +107,8 @@ class Comparison:
 
         if not got.any():
             return "No gradient reaches this input: a rule returns None or 0, or the input is detached on the way."
+        if (got == got[0]).all() and not agree(expected, expected[0]):
+            return "The result is the same whatever gradient comes in: the rule must multiply by that."
         factor = (got * expected).sum() / (expected * expected).sum()
         if agree(-got, expected):
             return "Every derivative has the wrong sign: look for a lost or an extra minus."

@@ -29,6 +29,7 @@ SLIPS = {
     "sum over the wrong axis": (np.add, lambda dy: dy.sum(1), [(3, 3), (3,)], "over the right axis"),
     "zeros": (np.add, lambda dy: dy * 0, [(3,), (3,)], "No gradient reaches"),
     "dy forgotten": (lambda a, b: (a * b).sum(), lambda dy, a: a, [(3,), (3,)], "linear in the incoming"),
+    "dy ignored": (np.multiply, lambda dy, a: a, [(3,), (3,)], "same whatever gradient comes in"),
     "dy squared": (np.add, lambda dy: dy * dy, [(3,), (3,)], "linear in the incoming"),
     "NaN": (np.add, lambda dy: dy * np.nan, [(3,), (3,)], "backward pass made a NaN"),
     "another formula": (lambda a, b: np.sin(b), lambda dy, b: dy * b.sin(), [(3,), (3,)], "Derive the rule again"),

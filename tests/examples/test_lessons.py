@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parents[2] / "examples" / "lessons"
 # For each exercise, a slip that a student might make: right text, wrong text, and what the check must say.
 SLIPS = {
     "1_chain_rule": {
-        "sigmoid_backward": ("dy * y * (1 - y)", "y * (1 - y)", "multiplied by the incoming gradient"),
+        "sigmoid_backward": ("dy * y * (1 - y)", "y * (1 - y)", "the same whatever gradient comes in"),
         "divide_backward": ("-dy * a", "dy * a", "wrong sign"),
         "used_twice_backward": ("dy * x.sin() + ", "", "used more than once"),
     },
