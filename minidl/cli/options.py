@@ -50,8 +50,11 @@ def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ())
             if name in without:
                 continue
             default = getattr(Settings, name)
-            details = option | {"help": f"{option['help']} (default: {default})" if default else option["help"]}
-            details |= {"choices": CHOICES[name]} if name in CHOICES else {}
+            details = dict(option)
+            if default:
+                details["help"] += f" (default: {default})"
+            if name in CHOICES:
+                details["choices"] = CHOICES[name]
             group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **details)
 
 

@@ -10,6 +10,7 @@ from minidl.backend.random import default_generator, host_stream
 from minidl.layers.norm.specs import build, load_from_file, parse_spec
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
+from minidl.tensor.creation import zeros
 
 MakeNorm = Callable[[Shape], nn.Module]
 
@@ -154,5 +155,5 @@ def _build_own(
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise TypeError(f"{name} must give a minidl.nn.Module, but gave a {kind}. Does {file} import minidl's nn?")
     if norm and "norm" not in asked:
-        nn.replace_norms(model, norm)
+        nn.replace_norms(model, norm, example=zeros(2, *shape))
     return model

@@ -40,7 +40,7 @@ class Run(contextlib.ExitStack):
             raise ValueError("--overwrite needs --out, to say which run to replace")
         if out is None and resume:
             out = self._agreed(_newest_run(given))
-        self._state = None
+        self._state: dict[str, Any] = {}  # the checkpoint to go on from, if there is one
         if out is not None and resume:
             settings = self._read_earlier(out, given) or settings
         elif out is not None:
@@ -162,10 +162,10 @@ def _newest_run(given: dict[str, Any]) -> Path | None:
 
 def _new_folder(settings: Settings) -> Path:
     name = re.sub(r"[^\w-]+", "-", f"{Path(settings.model).name}-{Path(settings.data).name}")[:80]
+    _RUNS.mkdir(exist_ok=True)
     for number in itertools.count(1):
-        folder = _RUNS / f"{name}-{number}"
-        if not os.path.lexists(folder):
-            folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # of two runs that start together, only one can make it
+            (folder := _RUNS / f"{name}-{number}").mkdir()
             break
     return folder
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl import optim
+from minidl.backend import seam
 from minidl.backend.random import manual_seed
 from minidl.data import ImageData
 from minidl.layers import functional as F
@@ -78,8 +79,9 @@ class Trainer:
         self.optimizer = _optimizer(self.classifier)
         self.schedule = _schedule(settings, self.optimizer, self.total_steps)
         self.scaler = optim.GradScaler(settings.device, enabled=settings.dtype == "float16")
-        # A graph cannot hold the all-reduce, which goes through the host.
-        self._step = capture(self._plain_step) if settings.capture and comm is None else self._plain_step
+        # A graph can hold neither the all-reduce, which goes through the host, nor CuPy's own matrix product.
+        can_capture = comm is None and not seam.why_not_fast(settings.device)
+        self._step = capture(self._plain_step) if settings.capture and can_capture else self._plain_step
         self._unread: list[Tensor] = []
         self._unread_seconds = 0.0
         self._step_seconds: list[float] = []
