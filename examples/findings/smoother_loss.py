@@ -15,7 +15,7 @@ from minidl import lab
 from minidl.training import Settings, Trainer
 
 NORMS = ("batch", "none")
-LR = 0.01
+LR = 0.03
 LOOK_AHEAD = LR * np.array([0.5, 1, 2, 4, 8])
 MEASURES = ("range of the loss", "largest gradient change", "gradient change / distance")
 

@@ -46,7 +46,7 @@ def _train_eval_gap(trainer: Trainer) -> float | None:
     if len(test) < min(trainer.batches.sizes):
         return None
     for layer in trainer.model.train().modules():
-        if isinstance(layer, nn.Dropout):
+        if isinstance(layer, nn.Dropout | nn.Dropout2d):
             layer.eval()
     order = np.random.default_rng(0).permutation(len(test))  # a batch of one class would have statistics of its own
     correct = 0

@@ -50,6 +50,13 @@ class InFloat32(Sound):
         return super().forward(x.float()).to(x.dtype)
 
 
+class OnlyFloat32(Sound):
+    def forward(self, x):
+        if x.dtype != minidl.float32:
+            raise TypeError("float32 only")
+        return super().forward(x)
+
+
 class Kinked(Sound):
     def affine(self, y):
         return super().affine(y.clamp(-1, 1)).relu()
@@ -87,6 +94,10 @@ class DetachedVariance(Sound):
 
 
 class DetachedVarianceInFloat32(DetachedVariance, InFloat32):
+    pass
+
+
+class DetachedMeanOnlyFloat32(DetachedMean, OnlyFloat32):
     pass
 
 
@@ -214,6 +225,11 @@ class OverwritesInput(Sound):
             return super().standardize(x, mean, var)
         x -= mean
         return x / (var + self.eps).sqrt()
+
+
+class LeavesTheTape(Sound):
+    def affine(self, y):
+        return minidl.tensor(np.tanh(y.detach().numpy()))
 
 
 class Widens(Sound):

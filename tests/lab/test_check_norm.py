@@ -17,6 +17,7 @@ FAULTS = {
     "DetachedMean": (FIRST, "the input"),
     "DetachedVariance": (FIRST, "the input"),
     "DetachedVarianceInFloat32": (FIRST, "the input"),
+    "DetachedMeanOnlyFloat32": (FIRST, "the input"),
     "DetachedWeight": (FIRST, "wrong for weight"),
     "HiddenByZeroGate": (FIRST, "the input"),
     "HiddenByUnitWeight": (FIRST, "the input"),
@@ -29,11 +30,12 @@ FAULTS = {
     "BufferChangesShape": ("checkpoint", "cannot load"),
     "Cancels": ("large mean", "cancels"),
     "CancelsQuietlyInFloat32": ("large mean", "cancels"),
-    "KeepsGraph": ("graph", "running_var keeps"),
+    "KeepsGraph": ("graph", "through running_var,"),
     "LearnsInEval": ("state in eval", "self.training"),
     "EpsOutsideRoot": ("constant input", "a gradient"),
     "LooseWeight": ("parameters", "gain"),
     "OverwritesInput": ("ordinary input", "overwrites"),
+    "LeavesTheTape": ("ordinary input", "not on the tape"),
     "Widens": ("ordinary input", "float64"),
     "Squeezes": ("batch of 1, training", "squeeze"),
     "Explodes": ("ordinary input", "NaN"),
@@ -49,7 +51,7 @@ def by_check(report):
 def test_every_built_in_norm_passes(name):
     report = lab.check_norm(name)
     assert not report.faults, str(report)
-    assert by_check(report)["first derivative, eval"].verdict == "ok"
+    assert {finding.verdict for finding in report.findings if finding.check.endswith("derivative, eval")} == {"ok"}
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -60,7 +62,9 @@ def test_a_planted_fault_is_the_first_one_reported(name):
     assert words in fault.detail
 
 
-@pytest.mark.parametrize("name", ["Sound", "InFloat32", "Kinked", "Noisy", "LearnedEps", "RemembersLastMean"])
+@pytest.mark.parametrize(
+    "name", ["Sound", "InFloat32", "OnlyFloat32", "Kinked", "Noisy", "LearnedEps", "RemembersLastMean"]
+)
 def test_an_unusual_but_sound_norm_passes(name):
     report = lab.check_norm(f"{PLANTED}:{name}", SMALL)
     assert not report.faults, str(report)

@@ -92,6 +92,7 @@ def test_the_gap_is_what_batch_statistics_gain_over_running_ones(tiny):
 
 
 def test_the_device_does_not_matter(tiny, cuda_device):
+    tiny |= {"capture": False}  # the reference kernels cannot be captured
     on_cpu, on_gpu = (lab.compare(["batch"], **tiny, device=device).runs[0] for device in ("cpu", cuda_device))
     assert on_gpu.status == "ok", on_gpu.message
     assert on_gpu.history[0].train_loss == pytest.approx(on_cpu.history[0].train_loss, rel=1e-2)

@@ -1,4 +1,4 @@
-"""A norm's derivatives against finite differences, in float64, along random directions.
+"""A norm's derivatives against finite differences, in float64 if it can, along random directions.
 
 `gradcheck` does not serve here. It calls a function again and again, so state that moves must be put back each time,
 and its fixed step mistakes a kink, or a norm that computes in float32, for a wrong gradient. Here each difference is
@@ -15,7 +15,6 @@ from minidl.lab.checks.specimen import Result, Specimen, describe, values
 from minidl.layers import Module
 from minidl.tensor import Tensor
 from minidl.tensor.creation import tensor
-from minidl.tensor.dtypes import float64
 from minidl.tensor.shapes import cat
 
 _TOLERANCE = 1e-5
@@ -32,7 +31,7 @@ def first_derivative(specimen: Specimen, training: bool) -> Result:
 
 def second_derivative(specimen: Specimen, training: bool) -> Result:
     norm, variables = _prepare(specimen, training)
-    upstream = variables["the output's gradient"] = tensor(specimen.batch(4, float64), requires_grad=True)
+    upstream = variables["the output's gradient"] = tensor(specimen.batch(4, specimen.widest), requires_grad=True)
     sources = [variable for variable in variables.values() if variable is not upstream]
 
     def gradient() -> Tensor:
@@ -47,8 +46,8 @@ def second_derivative(specimen: Specimen, training: bool) -> Result:
 
 
 def _prepare(specimen: Specimen, training: bool) -> tuple[Module, dict[str, Tensor]]:
-    norm = specimen.used(float64).train(training)
-    variables = {"the input": tensor(specimen.batch(0, float64), requires_grad=True)}
+    norm = specimen.used(specimen.widest).train(training)
+    variables = {"the input": tensor(specimen.batch(0, specimen.widest), requires_grad=True)}
     return norm, variables | {name: p for name, p in norm.named_parameters() if p.requires_grad}
 
 
@@ -72,7 +71,7 @@ def _compare(
     norm: Module, function: Callable[[], Tensor], variables: dict[str, Tensor]
 ) -> tuple[dict[str, float], dict[str, float]]:
     """For each variable, how far backward is from finite differences, and how uncertain those are; both relative."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(100)  # not a batch's seed: directions in line with the input would add up rounding
     with borrowed(norm):
         y = function()
         weights = rng.normal(size=(_DIRECTIONS, *y.shape))
@@ -95,6 +94,8 @@ def _compare(
         uncertainty, scale, slope = min(estimates, key=lambda estimate: (not estimate[2].any(), estimate[0]))
         numeric = [(weight * slope).sum() for weight in weights]
         analytic = [(found[i] * direction).sum() for found in gradients]
+        if not np.any(analytic) and uncertainty > _TOO_UNCERTAIN and not all(e[2].any() for e in estimates):
+            numeric, uncertainty = analytic, 0.0  # flat but for a jump, as the gradient of a ReLU is
         errors[name], uncertainties[name] = np.abs(np.subtract(analytic, numeric)).max() / scale, uncertainty
     return errors, uncertainties
 
@@ -113,7 +114,7 @@ def _slope(
     sides, start = [], variable.array
     for sign in (1, -1):
         with borrowed(norm):
-            variable.array = np.asarray(start + sign * step * direction)
+            variable.array = np.asarray(start + sign * step * direction, start.dtype)
             sides.append(values(function()).astype(np.float64))
         variable.array = start
     return (sides[0] - sides[1]) / (2 * step)

@@ -16,7 +16,7 @@ from minidl.lab.checks.specimen import (
 )
 from minidl.layers import Module
 from minidl.tensor.creation import tensor
-from minidl.tensor.dtypes import float32, float64
+from minidl.tensor.dtypes import float32
 from minidl.tensor.modes import no_grad
 
 _LARGE_MEAN = 1e4
@@ -40,6 +40,8 @@ def ordinary(specimen: Specimen) -> Result:
             )
         if spoiled := _not_finite(specimen.new().train(training), batch):
             return "FAULT", f"NaN or inf in {spoiled}, in {mode}"
+    if not specimen.new()(tensor(batch, requires_grad=True).clone()).requires_grad:
+        return "FAULT", "the output is not on the tape, so no earlier layer would learn. Compute it with tensor ops."
     return "ok", "the output is finite, with the input's shape and dtype"
 
 
@@ -58,10 +60,10 @@ def constant(specimen: Specimen) -> Result:
 
 def large_mean(specimen: Specimen) -> Result:
     far = (np.random.default_rng(0).normal(size=specimen.shape) + _LARGE_MEAN).astype(float32)
-    near, errors = far - _LARGE_MEAN, []
+    near, dtypes, errors = far - _LARGE_MEAN, (float32, specimen.widest), []
     for training in MODES.values():
-        single, double = (_after_training(specimen, far.astype(dtype), training) for dtype in (float32, float64))
-        usual = [_after_training(specimen, near.astype(dtype), training) for dtype in (float32, float64)]
+        single, double = (_after_training(specimen, far.astype(dtype), training) for dtype in dtypes)
+        usual = [_after_training(specimen, near.astype(dtype), training) for dtype in dtypes]
         is_comparable = difference(*usual) < NEGLIGIBLE  # not so if it adds noise, whose draws depend on the dtype
         errors.append(difference(single, double if is_comparable else single))
     # A norm that converts to float32 is as wrong in both. If it ignores a shift, that gives the right answer instead.

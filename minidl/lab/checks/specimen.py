@@ -1,7 +1,9 @@
 """The norm under test, and what a check says about it."""
 
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from minidl.lab.borrowing import borrowed
 from minidl.layers import Module, make_norm
 from minidl.tensor import Tensor
 from minidl.tensor.creation import tensor
-from minidl.tensor.dtypes import float32
+from minidl.tensor.dtypes import float32, float64
 from minidl.tensor.modes import no_grad
 
 Verdict = Literal["ok", "property", "note", "FAULT"]
@@ -39,6 +41,16 @@ class Specimen:
     norm: str
     shape: tuple[int, ...]
 
+    @cached_property
+    def widest(self) -> np.dtype:
+        """float64, unless the norm cannot run in it, as when it holds float32 tensors that `double()` does not find."""
+        try:
+            for training in MODES.values():
+                output(self.new(float64), self.batch(0, float64), training)
+        except (TypeError, RuntimeError):
+            return float32
+        return float64
+
     def batch(self, seed: int = 0, dtype: np.dtype = float32) -> np.ndarray:
         """Normal draws whose mean and spread differ from channel to channel, and from a norm's initial 0 and 1."""
         channels = np.linspace(-1, 1, self.shape[1]).reshape(-1, *[1] * (len(self.shape) - 2))
@@ -47,6 +59,7 @@ class Specimen:
     def new(self, dtype: np.dtype = float32, seed: int = 0) -> Module:
         manual_seed(seed)
         np.random.seed(seed)
+        random.seed(seed)
         return make_norm(self.norm, self.shape[1:]).to(dtype)
 
     def used(self, dtype: np.dtype = float32) -> Module:

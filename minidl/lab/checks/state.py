@@ -54,7 +54,7 @@ def graph_is_released(specimen: Specimen) -> Result:
     if sum(sizes[2].values()) > sum(sizes[1].values()):
         growing = ", ".join(name for name, size in sizes[2].items() if size > sizes[1].get(name, 0))
         return "FAULT", (
-            f"{growing} keeps the graph of every step alive, so memory grows without end. "
+            f"the graph of every step stays alive through {growing}, so memory grows without end. "
             "Update state under minidl.no_grad(), or from detach()ed values."
         )
     return "ok", "the state does not keep earlier steps alive"
