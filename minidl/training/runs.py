@@ -155,7 +155,7 @@ def _newest_run(given: dict[str, Any]) -> Path | None:
     candidates, asked = [], Settings(**given)
     for path in _RUNS.glob(f"*/{_SETTINGS}"):
         saved = _saved_settings(path.parent)
-        if saved and not saved.changes_in(replace(saved, **given)) and given.get("data", saved.data) == saved.data:
+        if saved and replace(saved, **given | {"device": saved.device, "capture": saved.capture}) == saved:
             candidates.append((saved == asked, path.stat().st_mtime_ns, path.parent))
     return max(candidates)[-1] if candidates else None
 
