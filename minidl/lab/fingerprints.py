@@ -18,6 +18,7 @@ from minidl.data import ImageData
 from minidl.layers.norm.registry import _registered
 from minidl.layers.norm.specs import load_from_file, parse_spec
 from minidl.training import Settings
+from minidl.training.models import MODELS
 
 _PACKAGE = Path(minidl.__file__).resolve().parent
 
@@ -33,7 +34,7 @@ def data_digest(data: ImageData) -> str:
 def files_digest(settings: Settings) -> str | None:
     """Of the source of the norm and the model, and of the first weights. None if a source has no file to compare.
 
-    It raises for a norm that does not exist.
+    It raises for a norm or a model that does not exist.
     """
     file, name, _ = parse_spec(settings.norm or "batch")
     builders = [load_from_file(file, name) if file else _registered(name)]
@@ -41,6 +42,8 @@ def files_digest(settings: Settings) -> str | None:
     if (model := parse_spec(settings.model)).file:
         builders.append(load_from_file(model.file, model.name))
         named.append(model.file)
+    elif model.name not in MODELS:
+        raise ValueError(f"unknown model {model.name!r}: choose from {', '.join(MODELS)}, or give file.py:Net")
     files = {Path(path).expanduser().resolve() for path in named if path}
     for builder in builders:
         module = inspect.getmodule(builder.func if isinstance(builder, functools.partial) else builder)

@@ -33,7 +33,8 @@ class Progress:
         left = (time.monotonic() - self.start) * max(self.work / self.work_done - 1, 0)
         for run in runs:
             self.done += 1
-            outcome = run.status if run.test_accuracy is None else f"{run.test_accuracy:.2%}"
+            outcome = f"{run.test_accuracy:.2%}" if run.status == "ok" else run.status
+            outcome += f" with {run.message}" if run.status == "failed" else ""
             if self.shown:
                 line = f"[{self.done}/{self.total}] {run.label}: {outcome} ({tqdm.format_interval(left)} left)"
                 tqdm.write(line, file=sys.stderr)

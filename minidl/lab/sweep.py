@@ -106,17 +106,17 @@ def _run_the_rest(
     waiting = [key for key in plan if key not in finished]
     own = [plan[key] for key in waiting[rank::ranks]]
     with closing(Progress(own, len(finished), len(plan), show_progress)) as progress:
-        for number, start in enumerate(range(0, len(waiting), ranks)):
-            keys, settings = waiting[start : start + ranks], own[number] if number < len(own) else None
-            run = settings and _unless_edited(
-                run_trial(settings, data, partial(progress.step, settings)), settings, files
-            )
+        for start in range(0, len(waiting), ranks):
+            keys, run = waiting[start : start + ranks], None
+            if rank < len(keys):  # the last round may leave ranks idle
+                settings = plan[keys[rank]]
+                run = _unless_edited(run_trial(settings, data, partial(progress.step, settings)), settings, files)
             runs = gather(run, comm)[: len(keys)]
-            for key, ended in zip(keys, runs, strict=True):
-                finished[key] = ended
-                if folder:
-                    folder.write_run(key, ended)
-            if settings:
+            finished.update(zip(keys, runs, strict=True))
+            if folder:
+                for key in keys:
+                    folder.write_run(key, finished[key])
+            if run:
                 progress.end_round(settings, runs)
 
 

@@ -208,6 +208,7 @@ def test_another_programs_files_are_left_alone(name, text, message, tiny):
     [
         ({"norms": ["batch", "grup"]}, "Did you mean 'group'"),
         ({"norms": ["missing.py:Norm"]}, "no file"),
+        ({"model": "cn"}, "unknown model"),
         ({"norms": "batch"}, "takes a list"),
         ({"norms": []}, "empty"),
         ({"lrs": [0.1, -1]}, "above 0"),
