@@ -52,7 +52,7 @@ def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float 
     """N(mean, std^2), with only the values from a to b."""
     from scipy.stats import truncnorm
 
-    draws = truncnorm.rvs((a - mean) / std, (b - mean) / std, mean, std, tensor.shape, host_stream())
+    draws = truncnorm.rvs((a - mean) / std, (b - mean) / std, mean, std, tensor.shape, random_state=host_stream())
     return _fill(tensor, Tensor(draws))
 
 
