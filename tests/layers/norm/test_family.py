@@ -198,3 +198,16 @@ def test_reset_parameters_gives_a_new_layer(name):
     norm(minidl.randn(8, 4, 2, 3))
     norm.reset_parameters()
     assert snapshot(norm) == snapshot(nn.make_norm(name, (4, 2, 3)))
+
+
+@every_norm
+@both_ranks
+def test_a_captured_step_replays_like_a_plain_one(name, sample, cuda_device):
+    plain = nn.make_norm((SMALL | {"renorm": "renorm:warmup_steps=1"}).get(name, name), sample).to(cuda_device)
+    recorded = copy.deepcopy(plain)
+    replay = minidl.capture(lambda x: recorded(x))
+    for step in range(6):
+        x = (step + 2) * draw(8, *sample, seed=step, dtype=minidl.float32, device=cuda_device) + step
+        assert_close(replay(x), plain(x), 1e-5)
+    for ours, expected in zip(recorded.buffers(), plain.buffers(), strict=True):
+        assert_close(ours, expected, 1e-5)
