@@ -21,12 +21,10 @@ from minidl.tensor.composites import (
     addcdiv,
     addcmul,
     allclose,
-    bmm,
     clamp_max,
     clamp_min,
     cumprod,
     cumsum,
-    diag,
     equal,
     index_select,
     isclose,
@@ -34,23 +32,23 @@ from minidl.tensor.composites import (
     lerp,
     log2,
     log10,
-    mm,
+    logical_and,
+    logical_not,
+    logical_or,
     narrow,
     nonzero,
-    outer,
     prod,
     reciprocal,
     repeat_interleave,
     roll,
     std_mean,
-    t,
-    trace,
-    triu,
     unbind,
     unflatten,
     var_mean,
 )
 from minidl.tensor.creation import (
+    FloatTensor,
+    LongTensor,
     arange,
     as_tensor,
     bernoulli,
@@ -112,6 +110,7 @@ from minidl.tensor.elementwise import (
 )
 from minidl.tensor.elementwise import clamp as clip
 from minidl.tensor.indexing import gather, index_add, scatter, scatter_add
+from minidl.tensor.matrices import bmm, diag, einsum, mm, outer, t, trace, triu
 from minidl.tensor.modes import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from minidl.tensor.modes import no_grad as inference_mode
 from minidl.tensor.ordering import argmax, argmin, argsort, max, median, min, sort, topk

@@ -9,6 +9,7 @@ from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.creation import empty
 from minidl.tensor.dtypes import product_type
+from minidl.tensor.fused import fusable
 
 
 @checked
@@ -20,8 +21,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"this linear layer takes {weight.shape[-1]} features on the last axis, but the input has shape "
             f"{input.shape}. Flatten the input, or change in_features."
         )
-    output = input @ weight.T
-    return output if bias is None else output + bias.to(output.dtype)
+    return _linear(input, weight, None if bias is None else bias.to(weight.dtype))
+
+
+@fusable
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = x @ weight.T
+    return y if bias is None else y + bias
 
 
 class Linear(Module):

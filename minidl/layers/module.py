@@ -11,25 +11,11 @@ from minidl.backend.device import is_array
 from minidl.backend.recording import note_use
 from minidl.layers.backward_hooks import call_with_backward_hooks
 from minidl.layers.members import contents, directly_held, once_each
+from minidl.layers.parameter import Parameter as Parameter
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32, float64
 from minidl.tensor.hooks import Handle
 from minidl.tensor.modes import no_grad, observer
-from minidl.tensor.storage import link
-
-
-class Parameter(Tensor):
-    """A tensor that is trained: as an attribute of a Module, it is listed by `parameters()`."""
-
-    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
-        if not isinstance(data, Tensor):
-            raise TypeError(f"Parameter needs a Tensor, got {type(data).__name__}. Wrap it with minidl.tensor(...).")
-        super().__init__(data.array, requires_grad)
-        link(self, data, detached=True)
-
-    def __getstate__(self) -> tuple[dict[str, Any], bool]:
-        state, requires_grad = super().__getstate__()
-        return state | {"_grad": None}, requires_grad  # a copy of a model starts without gradients
 
 
 class UnmatchedKeys(NamedTuple):

@@ -87,6 +87,7 @@ def interpolate(
 
 
 def _nearest(x: Tensor, axis: int, length: int, step: float) -> Tensor:
+    step = x.shape[axis] / length if length in (x.shape[axis], 2 * x.shape[axis]) else step
     places = np.arange(length, dtype=np.float32) * np.float32(step)  # rounded as PyTorch rounds, to pick its pixels
     return _take(x, axis, np.minimum(places.astype(np.int64), x.shape[axis] - 1))
 

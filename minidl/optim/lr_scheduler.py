@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 from minidl.backend.recording import refuse_while_recording
 from minidl.optim.optimizer import Optimizer
@@ -243,3 +243,43 @@ class OneCycleLR(LRScheduler):
             momentum = self._between(*self.momenta)
             for group in self.optimizer.param_groups:
                 group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
+
+
+class ReduceLROnPlateau(LRScheduler):
+    """Multiplies the rate by `factor` once the metric given to `step` has not improved for over `patience` calls.
+
+    To improve is to fall (or, in mode "max", rise) by more than the share `threshold` of the best value so far.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        *,
+        cooldown: int = 0,
+        min_lr: float = 0,
+    ) -> None:
+        if mode not in ("min", "max") or not 0 <= factor < 1:
+            raise ValueError(f'need mode "min" or "max" and a factor below 1, got {mode!r}, {factor}')
+        self.optimizer, self.mode, self.factor, self.patience = optimizer, mode, factor, patience
+        self.threshold, self.cooldown, self.min_lr = threshold, cooldown, min_lr
+        self.best = math.inf if mode == "min" else -math.inf
+        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+        self._last_lr = self._scaled(1)
+
+    def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
+        self._advance()
+        value, sign = float(metrics), -1 if self.mode == "min" else 1
+        self.num_bad_epochs += 1
+        if sign * value > sign * self.best * (1 + sign * self.threshold):
+            self.best, self.num_bad_epochs = value, 0
+        if self.cooldown_counter:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        rates = self._scaled(1)
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            rates = [min(lr, max(lr * self.factor, self.min_lr)) for lr in rates]
+        self._set(rates)

@@ -10,7 +10,7 @@ from minidl.tensor import core
 from minidl.tensor.arguments import Dims, axis_of, checked, shape_of
 from minidl.tensor.creation import arange
 from minidl.tensor.dtypes import Operand, int64
-from minidl.tensor.elementwise import add, clamp, div, log, mul, where
+from minidl.tensor.elementwise import add, clamp, div, log, mul
 from minidl.tensor.indexing import along
 from minidl.tensor.shapes import cat
 
@@ -59,6 +59,24 @@ def addcmul(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) ->
 def addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """x + value * tensor1 / tensor2"""
     return add(x, div(tensor1, tensor2), alpha=value)
+
+
+@checked
+def logical_and(x: Tensor, other: Tensor) -> Tensor:
+    """True where both are nonzero."""
+    return x.bool() & other.bool()
+
+
+@checked
+def logical_or(x: Tensor, other: Tensor) -> Tensor:
+    """True where either is nonzero."""
+    return x.bool() | other.bool()
+
+
+@checked
+def logical_not(x: Tensor) -> Tensor:
+    """True where x is zero."""
+    return ~x.bool()
 
 
 @checked
@@ -197,61 +215,3 @@ def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
     """The positions of the nonzero values: (count, ndim), or a vector for each axis if `as_tuple`."""
     positions = core.Tensor(x.device.xp.stack(x.array.nonzero(), 1))
     return unbind(positions, 1) if as_tuple else positions
-
-
-# Matrices
-
-
-@checked
-def t(x: Tensor) -> Tensor:
-    """The transpose of a matrix. A vector stays as it is."""
-    if x.ndim > 2:
-        raise ValueError(f"t() takes a matrix, not shape {x.shape}. Use transpose(dim0, dim1).")
-    return x.T
-
-
-@checked
-def mm(x: Tensor, mat2: Tensor) -> Tensor:
-    """(n, k) @ (k, m) -> (n, m)"""
-    if (x.ndim, mat2.ndim) != (2, 2):
-        raise ValueError(f"mm takes two matrices, got shapes {x.shape} and {mat2.shape}. a @ b takes any shapes.")
-    return x @ mat2
-
-
-@checked
-def bmm(x: Tensor, mat2: Tensor) -> Tensor:
-    """(B, n, k) @ (B, k, m) -> (B, n, m)"""
-    if (x.ndim, mat2.ndim) != (3, 3) or len(x) != len(mat2):
-        raise ValueError(f"bmm takes (B, n, k) and (B, k, m), got {x.shape} and {mat2.shape}. a @ b broadcasts.")
-    return x @ mat2
-
-
-@checked
-def outer(x: Tensor, vec2: Tensor) -> Tensor:
-    """y[i, j] = x[i] * vec2[j]"""
-    if (x.ndim, vec2.ndim) != (1, 1):
-        raise ValueError(f"outer takes two vectors, got shapes {x.shape} and {vec2.shape}")
-    return x[:, None] * vec2
-
-
-@checked
-def triu(x: Tensor, diagonal: int = 0) -> Tensor:
-    """x with zeros below the given diagonal of its last two axes."""
-    return x.mT.tril(-diagonal).mT.contiguous()
-
-
-@checked
-def diag(x: Tensor) -> Tensor:
-    """The diagonal of a matrix, or the matrix that has a vector as its diagonal."""
-    if x.ndim not in (1, 2):
-        raise ValueError(f"diag takes a vector or a matrix, got shape {x.shape}")
-    positions = arange(min(x.shape), device=x.device)
-    return x[positions, positions] if x.ndim == 2 else where(positions[:, None] == positions, x, 0).to(x.dtype)
-
-
-@checked
-def trace(x: Tensor) -> Tensor:
-    """The sum of a matrix's diagonal."""
-    if x.ndim != 2:
-        raise ValueError(f"trace takes a matrix, got shape {x.shape}")
-    return diag(x).sum()

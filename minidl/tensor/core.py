@@ -195,6 +195,8 @@ class Tensor(OpMethods):
     def dim(self) -> builtins.int:
         return self.array.ndim
 
+    ndimension = dim
+
     def numel(self) -> builtins.int:
         return self.array.size
 
@@ -275,20 +277,20 @@ class Tensor(OpMethods):
     def bool(self) -> Tensor:
         return self.to(dtypes.boolean)
 
-    def new_full(self, size: Sequence[builtins.int], fill_value: Any) -> Tensor:
+    def new_full(self, size: Sequence[builtins.int], fill_value: Any, **options: Any) -> Tensor:
         """A tensor of one value, with this one's dtype and device."""
-        return creation.full(size, fill_value, dtype=self.dtype, device=self.device)
+        return creation.full(size, fill_value, **creation._like(self, options))
 
     def new_tensor(self, data: Any) -> Tensor:
         return creation.tensor(data, self.dtype, self.device)
 
-    def new_zeros(self, *size: Any) -> Tensor:
-        return self.new_full(shape_of(size), 0)
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        return self.new_full(shape_of(size), 0, **options)
 
     new_empty = new_zeros
 
-    def new_ones(self, *size: Any) -> Tensor:
-        return self.new_full(shape_of(size), 1)
+    def new_ones(self, *size: Any, **options: Any) -> Tensor:
+        return self.new_full(shape_of(size), 1, **options)
 
     # Ops that read differently as methods. The rest are in methods.py
 

@@ -44,6 +44,18 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None,
     return _leaf(array, dtype, device, requires_grad)
 
 
+def FloatTensor(data: Any) -> Tensor:
+    """A float32 tensor of the values in a list or array."""
+    return core.Tensor(data).float().clone()
+
+
+def LongTensor(data: Any) -> Tensor:
+    """An int64 tensor of the values in a list or array."""
+    if isinstance(data, int):
+        raise TypeError(f"LongTensor({data}) is ambiguous: use minidl.tensor({data}) or minidl.zeros({data}).long()")
+    return tensor(data, int64)
+
+
 def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """As `tensor`, but a tensor stays on the tape, and neither it nor an array is copied without need."""
     if is_array(data):
@@ -58,8 +70,13 @@ def is_tensor(value: object) -> bool:
 
 def _unwrapped(data: Any) -> Any:
     if isinstance(data, list | tuple):
-        return [move(item.array, CPU) if isinstance(item, core.Tensor) else _unwrapped(item) for item in data]
-    return data.array if isinstance(data, core.Tensor) else data
+        return [_listed(item) if isinstance(item, core.Tensor) else _unwrapped(item) for item in data]
+    return data.detach().array if isinstance(data, core.Tensor) else data
+
+
+def _listed(item: Tensor) -> np.ndarray:
+    array = move(item.detach().array, CPU)
+    return array.reshape(()) if array.size == 1 else array  # as in PyTorch, one value counts as a number
 
 
 def _holds_float64(data: Any) -> bool:

@@ -33,6 +33,7 @@ def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
 
 
 @primitive(common_type)
+@kernel
 def _sub(a: Array, b: Array) -> Array:
     return a - b
 
@@ -64,6 +65,7 @@ def _(dy: Tensor) -> Tensor:
 
 
 @primitive(common_type)
+@kernel
 def mul(a: Array, b: Array) -> Array:
     """a * b"""
     return a * b
@@ -80,6 +82,7 @@ def _(dy: Tensor, a: Tensor) -> Tensor:
 
 
 @primitive(float_type)
+@kernel
 def div(a: Array, b: Array) -> Array:
     """a / b"""
     return a / b

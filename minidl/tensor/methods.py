@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from minidl.tensor import composites, elementwise, indexing, ordering, products, reductions, shapes, stepwise
+from minidl.tensor import composites, elementwise, indexing, matrices, ordering, products, reductions, shapes, stepwise
 from minidl.tensor.storage import update
 
 if TYPE_CHECKING:
@@ -103,6 +103,7 @@ class OpMethods:
     topk = ordering.topk
 
     clone = shapes.clone
+    is_contiguous = shapes.is_contiguous
     contiguous = shapes.contiguous
     view = shapes.view
     view_as = shapes.view_as
@@ -132,6 +133,9 @@ class OpMethods:
     lerp = composites.lerp
     addcmul = composites.addcmul
     addcdiv = composites.addcdiv
+    logical_and = composites.logical_and
+    logical_or = composites.logical_or
+    logical_not = composites.logical_not
     isinf = composites.isinf
     isclose = composites.isclose
     allclose = composites.allclose
@@ -147,13 +151,13 @@ class OpMethods:
     repeat_interleave = composites.repeat_interleave
     unflatten = composites.unflatten
     nonzero = composites.nonzero
-    t = composites.t
-    mm = composites.mm
-    bmm = composites.bmm
-    outer = composites.outer
-    triu = composites.triu
-    diag = composites.diag
-    trace = composites.trace
+    t = matrices.t
+    mm = matrices.mm
+    bmm = matrices.bmm
+    outer = matrices.outer
+    triu = matrices.triu
+    diag = matrices.diag
+    trace = matrices.trace
 
     # In-place writes: storage.py has the rule
 

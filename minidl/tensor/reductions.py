@@ -47,9 +47,9 @@ def _count(x: Tensor, dim: Dims) -> int:
 
 
 @checked
-def sum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The sum along `dim`. Booleans and integers are summed as int64."""
-    axes, dtype = axes_of(dim, x.ndim), x.dtype if x.is_floating_point() else int64
+def sum(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The sum along `dim`. Booleans and integers are summed as int64, unless a `dtype` is given."""
+    axes, dtype = axes_of(dim, x.ndim), dtype or (x.dtype if x.is_floating_point() else int64)
     return _sum(widened(x.to(dtype)), axes=axes, shape=_reduced(x.shape, axes, keepdim)).to(dtype)
 
 
@@ -66,9 +66,9 @@ def sum_to_size(x: Tensor, *shape: Any) -> Tensor:
 
 
 @checked
-def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """sum(x) / M along `dim`, where M counts the values summed."""
-    (x,) = float_type(x)
+    (x,) = float_type(x if dtype is None else x.to(dtype))
     return (sum(widened(x), dim, keepdim) / _count(x, dim)).to(x.dtype)
 
 
@@ -139,6 +139,8 @@ def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 @primitive(float_type)
 def _log_softmax(x: Array, *, axes: Shape) -> Array:
     xp = array_module(x)
+    if not x.size:
+        return x.copy()
     shifted = x - x.max(axes, keepdims=True)  # keeps exp from overflowing
     return shifted - xp.log(sum_over(xp.exp(shifted), axes=axes))
 

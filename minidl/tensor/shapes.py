@@ -60,6 +60,11 @@ def _(dy: Tensor, source: str) -> Tensor:
     return dy.to(source)
 
 
+def is_contiguous(x: Tensor) -> bool:
+    """Whether x is laid out row by row. A fast kernel's results may not be, which changes nothing else."""
+    return x.array.flags.c_contiguous
+
+
 def contiguous(x: Tensor) -> Tensor:
     """x itself if it is laid out row by row, otherwise such a copy."""
     return x if x.array.flags.c_contiguous and x._storage.row_major else clone(x)

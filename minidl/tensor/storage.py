@@ -77,6 +77,8 @@ def writable(tensor: Tensor) -> Array:
     array = tensor.array
     if 0 in array.strides and any(step == 0 and n > 1 for step, n in zip(array.strides, array.shape, strict=True)):
         raise RuntimeError("cannot write to an expanded tensor, whose elements share memory; clone() it first")
+    if not getattr(array.flags, "writeable", True):
+        raise RuntimeError("cannot write to a view of an expanded tensor or of a read-only array; clone() it first")
     if any(other._memory is not tensor._memory for other in _other_sharers(tensor)):
         raise RuntimeError(
             "cannot write in place: a view or reshape of this memory had to copy it, so the write would reach only "

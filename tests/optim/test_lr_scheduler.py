@@ -59,6 +59,15 @@ def test_resuming_by_last_epoch_matches_pytorch(spelling):
     assert resumed(minidl) == pytest.approx(resumed(pytest.importorskip("torch")), rel=1e-9, abs=1e-15)
 
 
+@pytest.mark.parametrize("options", ["patience=1", "'max', 0.5, 0, 0.1, cooldown=1, min_lr=0.06"])
+def test_plateaus_match_pytorch(options):
+    def rates(library):
+        _, scheduler = build(library, f"ReduceLROnPlateau(o, {options})")
+        return [scheduler.step(metric) or scheduler.get_last_lr() for metric in (3, 2, 2, 3.1, 4, 1, 1, 1, 1, 5, 0)]
+
+    assert rates(minidl) == rates(pytest.importorskip("torch"))
+
+
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="total_steps"):
         follow(build(minidl, "OneCycleLR(o, 1, 3)"), 5)

@@ -1,6 +1,6 @@
 """Every op as an expression that minidl and PyTorch can both evaluate, with the shapes of its inputs a, b and c.
 
-`T` is the library, and `const` makes a tensor on the inputs' device. Axis lengths differ, so a swapped axis cannot pass.
+`T` is the library, and `const` makes a tensor on the inputs' device. Lengths differ, so a swapped axis cannot pass.
 """
 
 import math
@@ -41,7 +41,7 @@ REDUCTIONS = {
     "a.sum(), a.sum(1), a.sum((0, -1), keepdim=True), a.sum(axis=2, keepdims=True)": [CUBE],
     "a.mean(), a.mean(-1), a.mean([0, 2], True), T.mean(input=a, dim=0)": [CUBE],
     "a.sum(), a.mean(), a.max(), a.sum(0), a.softmax(0), a.flatten(), a.cumsum(0), a.norm()": [()],
-    "a.sum(0), a.sum(1), a.exp(), a.T @ a, a.softmax(1), a.view(3, 0)": [(0, 3)],
+    "a.sum(0), a.sum(1), a.exp(), a.T @ a, a.softmax(1), a.softmax(0), a.view(3, 0)": [(0, 3)],
     "a.var(), a.var(1, unbiased=False), a.var(0, correction=2), a.std(), a.std(False), a.std(1, keepdim=True)": [M],
     "*T.var_mean(a, 1, unbiased=False, keepdim=True), *T.std_mean(a)": [M],
     "a.norm(), a.norm(1), a.norm(3, dim=1), a.norm(dim=0, keepdim=True), a.norm(math.inf)": [M],
@@ -54,6 +54,7 @@ REDUCTIONS = {
     "a.cumsum(1), a.cumprod(1), a.cumsum(0), (a > 0).cumsum(1)": [(2, 5)],
     "a.prod(), a.prod(1), a.prod(0, keepdim=True)": [(2, 3)],
     "(a > 0).any(), (a > 0).all(1), (a > 0).sum(0), (a > 0).nonzero()": [M],
+    "T.logical_and(a, a > 0), (a > 1).logical_or(a < 0), a.relu().logical_not(), (a > 0).sum(dtype=a.dtype)": [M],
     "a.sum_to_size(3, 1)": [CUBE],
 }
 
@@ -80,6 +81,7 @@ PRODUCTS = {
     "a @ b": [(2, 1, 2, 3), (3, 3, 2)],
     "a @ b, c @ a, b @ b, b.dot(b), T.outer(b, c)": [CUBE, (4,), (3,)],
     "a @ b, a.bmm(a.mT)": [CUBE, (4, 2)],
+    "T.einsum('bij,kj->kbi', a, b), T.einsum('bij,bij,kj->b', a, a, b), T.einsum('ij->j', b)": [CUBE, (2, 4)],
     "F.linear(a, b, c), F.linear(a[0, 0], b)": [CUBE, (2, 4), (2,)],
     "F.conv2d(a, b, c, padding=1)": [(2, 2, 3, 4), (3, 2, 2, 3), (3,)],
     "F.conv2d(a, b, stride=2)": [(1, 1, 5, 6), (2, 1, 2, 3)],
@@ -103,6 +105,7 @@ FUNCTIONAL = {
     "F.interpolate(a, scale_factor=2), F.interpolate(a, (2, 7)), F.interpolate(a, scale_factor=1.7)": [(1, 1, 3, 4)],
     "F.interpolate(a, (5, 3), mode='bilinear'), F.interpolate(a, 5, None, 'bilinear', True)": [(1, 1, 3, 4)],
     "F.interpolate(a, scale_factor=1.7, mode='bilinear'), F.interpolate(a[0], 1, None, 'linear', True)": [(1, 1, 3, 4)],
+    "F.interpolate(a, scale_factor=(1.1, 2.2)), F.interpolate(a, scale_factor=1.1, mode='bilinear')": [(1, 1, 3, 4)],
     "F.embedding(const([[2, 0], [2, 1]]), a), F.one_hot(const([2, 0]), 4), F.one_hot(const([[1], [2]]))": [M],
     "F.normalize(a), F.normalize(a, 1, 0), F.cosine_similarity(a, b), F.cosine_similarity(a, b, 0)": [M, (1, 4)],
     "F.dropout(a, 0.0), F.dropout(a, 1.0), F.dropout(a, training=False)": [V],

@@ -88,6 +88,8 @@ def test_creation_copies_or_shares_as_pytorch_does():
     array += 1
     assert (copied.tolist(), shared.tolist(), wrapped.tolist()) == ([0, 0], [1, 1], [1, 1])
     assert [tensor(x).dtype.name for x in (1, 1.0, True, array)] == ["int64", "float32", "bool", "float64"]
+    assert tensor([tensor([1.0]), tensor([2.0])]).equal(minidl.FloatTensor(np.array([1, 2])))
+    assert minidl.LongTensor([2**40 + 1]).tolist() == [2**40 + 1]
     assert minidl.zeros(size=(2, 3)).shape.numel() == minidl.normal(0, 1, size=(6,)).numel() == 6
     assert f"{tensor(0.25):.1f} {int(tensor([3]))} {[0, 7][tensor(1)]}" == "0.2 3 7"
 

@@ -83,6 +83,8 @@ def test_writes_that_could_not_mean_what_they_say_are_refused():
     x = minidl.zeros(2, 3)
     with pytest.raises(RuntimeError, match="expanded"):
         x[0].expand(2, 3).add_(1)
+    with pytest.raises(RuntimeError, match="expanded"):
+        x[0].expand(2, 3)[0].add_(1)
     with pytest.raises(RuntimeError, match="had to copy"):
         x.T.view(-1).add_(1)
     with pytest.raises(RuntimeError, match="several times"):
@@ -98,3 +100,19 @@ def test_boolean_updates_reach_other_names():
     mask = alias = tensor([True, True])
     mask &= tensor([True, False])
     assert alias.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [minidl.float32, minidl.float64])
+def test_a_kernel_layout_never_changes_what_a_write_means(dtype):
+    image, weight = minidl.ones(2, 8, 3, 3, dtype=dtype), minidl.ones(8, 8, 1, 1, dtype=dtype)
+    for flat_of, pytorch_shares in [
+        (lambda y: y.view(2, -1), True),
+        (lambda y: y.permute(0, 2, 3, 1).reshape(-1), False),
+    ]:
+        y = minidl.nn.functional.conv2d(image, weight)
+        try:
+            flat_of(y).zero_()
+        except RuntimeError as error:
+            assert "had to copy" in str(error)
+        else:
+            assert y.any().item() != pytorch_shares

@@ -1,0 +1,20 @@
+"""Parameter: the mark of a tensor that is trained."""
+
+from typing import Any
+
+from minidl.tensor import Tensor
+from minidl.tensor.storage import link
+
+
+class Parameter(Tensor):
+    """A tensor that is trained: as an attribute of a Module, it is listed by `parameters()`."""
+
+    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
+        if not isinstance(data, Tensor):
+            raise TypeError(f"Parameter needs a Tensor, got {type(data).__name__}. Wrap it with minidl.tensor(...).")
+        super().__init__(data.array, requires_grad)
+        link(self, data, detached=True)
+
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        state, requires_grad = super().__getstate__()
+        return state | {"_grad": None}, requires_grad  # a copy of a model starts without gradients

@@ -1,0 +1,110 @@
+"""Matrix ops and `einsum`. As in `composites`, they need no gradient rules of their own."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+from minidl.tensor.arguments import checked
+from minidl.tensor.creation import arange
+from minidl.tensor.elementwise import where
+from minidl.tensor.primitive import arrays_of
+
+if TYPE_CHECKING:
+    from minidl.tensor.core import Tensor
+
+
+@checked
+def t(x: Tensor) -> Tensor:
+    """The transpose of a matrix. A vector stays as it is."""
+    if x.ndim > 2:
+        raise ValueError(f"t() takes a matrix, not shape {x.shape}. Use transpose(dim0, dim1).")
+    return x.T
+
+
+@checked
+def mm(x: Tensor, mat2: Tensor) -> Tensor:
+    """(n, k) @ (k, m) -> (n, m)"""
+    if (x.ndim, mat2.ndim) != (2, 2):
+        raise ValueError(f"mm takes two matrices, got shapes {x.shape} and {mat2.shape}. a @ b takes any shapes.")
+    return x @ mat2
+
+
+@checked
+def bmm(x: Tensor, mat2: Tensor) -> Tensor:
+    """(B, n, k) @ (B, k, m) -> (B, n, m)"""
+    if (x.ndim, mat2.ndim) != (3, 3) or len(x) != len(mat2):
+        raise ValueError(f"bmm takes (B, n, k) and (B, k, m), got {x.shape} and {mat2.shape}. a @ b broadcasts.")
+    return x @ mat2
+
+
+@checked
+def outer(x: Tensor, vec2: Tensor) -> Tensor:
+    """y[i, j] = x[i] * vec2[j]"""
+    if (x.ndim, vec2.ndim) != (1, 1):
+        raise ValueError(f"outer takes two vectors, got shapes {x.shape} and {vec2.shape}")
+    return x[:, None] * vec2
+
+
+@checked
+def triu(x: Tensor, diagonal: int = 0) -> Tensor:
+    """x with zeros below the given diagonal of its last two axes."""
+    return x.mT.tril(-diagonal).mT.contiguous()
+
+
+@checked
+def diag(x: Tensor) -> Tensor:
+    """The diagonal of a matrix, or the matrix that has a vector as its diagonal."""
+    if x.ndim not in (1, 2):
+        raise ValueError(f"diag takes a vector or a matrix, got shape {x.shape}")
+    positions = arange(min(x.shape), device=x.device)
+    return x[positions, positions] if x.ndim == 2 else where(positions[:, None] == positions, x, 0).to(x.dtype)
+
+
+@checked
+def trace(x: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal."""
+    if x.ndim != 2:
+        raise ValueError(f"trace takes a matrix, got shape {x.shape}")
+    return diag(x).sum()
+
+
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """Multiply the operands, and sum over each letter that the output lacks: "ij,jk->ik" is a matrix product.
+
+    The output must be written out, and no letter may repeat within one term.
+    """
+    arrays_of("einsum", operands)
+    *terms, output = re.split(",|->", equation.replace(" ", ""))
+    if (
+        not re.fullmatch("[a-zA-Z, ]*->[a-zA-Z ]*", equation)
+        or [len(term) for term in terms] != [x.ndim for x in operands]
+        or any(len(set(term)) < len(term) for term in [*terms, output])
+        or not set(output) <= set("".join(terms))
+    ):
+        raise ValueError(
+            f'einsum needs "inputs->output" with a different letter for each axis, and no "...". '
+            f"{equation!r} does not fit shapes {[x.shape for x in operands]}."
+        )
+    x, letters = operands[0], terms[0]
+    for i in range(1, len(terms)):
+        x, letters = _contract(x, letters, operands[i], terms[i], needed="".join([*terms[i + 1 :], output]))
+    x = x.permute([letters.index(c) for c in [*output, *(c for c in letters if c not in output)]])
+    return x.sum(tuple(range(len(output), x.ndim)))
+
+
+def _contract(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tensor, str]:
+    """(batch, rows, inner) @ (batch, inner, columns), with the result's letters."""
+    lengths = dict(zip(left, a.shape, strict=True))
+    if any(lengths.setdefault(c, n) != n for c, n in zip(right, b.shape, strict=True)):
+        raise ValueError(f"einsum: a letter has two lengths in {left} {a.shape} and {right} {b.shape}")
+    batch, inner = ([c for c in left if c in right and (c in needed) == kept] for kept in (True, False))
+    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
+
+    def grouped(x: Tensor, letters: str, *groups: list[str]) -> Tensor:
+        x = x.permute([letters.index(c) for group in groups for c in group])
+        return x.reshape([math.prod(lengths[c] for c in group) for group in groups])
+
+    product = grouped(a, left, batch, rows, inner) @ grouped(b, right, batch, inner, columns)
+    return product.view([lengths[c] for c in batch + rows + columns]), "".join(batch + rows + columns)
