@@ -28,6 +28,7 @@ class Storage:
 
     version = 0
     row_major = True  # false if a kernel chose another order in memory, which users must never notice
+    has_copies = False  # whether a view of it ever had to copy
     sharers: weakref.WeakValueDictionary[int, Tensor] | None = None  # made on first need: most memory has one tensor
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -67,6 +68,7 @@ def link(view: Tensor, base: Tensor, *, detached: bool = False, copied: bool = F
     storage = view._storage = base._storage
     view._family = object() if detached else base._family
     view._memory = object() if copied else base._memory
+    storage.has_copies |= copied
     if storage.sharers is None:
         storage.sharers, storage.row_major = weakref.WeakValueDictionary(), base.array.flags.c_contiguous
     storage.sharers[id(base)], storage.sharers[id(view)] = base, view
@@ -79,7 +81,7 @@ def writable(tensor: Tensor) -> Array:
         raise RuntimeError("cannot write to an expanded tensor, whose elements share memory; clone() it first")
     if not getattr(array.flags, "writeable", True):
         raise RuntimeError("cannot write to a view of an expanded tensor or of a read-only array; clone() it first")
-    if any(other._memory is not tensor._memory for other in _other_sharers(tensor)):
+    if tensor._storage.has_copies and any(other._memory is not tensor._memory for other in _other_sharers(tensor)):
         raise RuntimeError(
             "cannot write in place: a view or reshape of this memory had to copy it, so the write would reach only "
             "one of the two tensors. Write to a clone(), or use the form that returns a new tensor."
@@ -130,6 +132,8 @@ def _rebind(tensor: Tensor, result: Tensor) -> None:
 
 def _overlaid(view: Tensor, target: Tensor, result: Tensor) -> Tensor:
     """`view`, with each element that it shares with `target` taken from `result`."""
+    if view.requires_grad and not array_module(view.array).may_share_memory(view.array, target.array):
+        return view
     own, written = _addresses(view), _addresses(target).ravel()
     shared, order = np.isin(own, written), written.argsort()
     patched = view.clone()

@@ -133,3 +133,11 @@ def test_padding_never_wins_a_max_pool(device):
 def test_an_unsupported_argument_raises(call):
     with pytest.raises(ValueError):
         call(minidl.ones(1, 1, 2, 2))
+
+
+def test_batch_norm_needs_two_values_a_channel_to_train(device):
+    layer, row = nn.BatchNorm1d(2).to(device), tensor([[3.0, 5.0]], device=device)
+    with pytest.raises(ValueError, match=r"eval\(\)"):
+        layer(row)
+    assert layer.num_batches_tracked.item() == 0 and layer.eval()(row).allclose(row)
+    assert nn.BatchNorm2d(1).to(device)(row[None, None]).flatten().tolist() == pytest.approx([-1, 1], abs=1e-4)

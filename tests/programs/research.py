@@ -170,7 +170,33 @@ def meta_gradient_and_curvature(torch, nn, F, draw):
     yield torch.autograd.functional.jacobian(model, x)
 
 
+def wide_block_with_its_own_norm(torch, nn, F, draw):
+    """Its activations are large enough for the threaded elementwise kernels."""
+
+    class StandardizedConv2d(nn.Conv2d):
+        def forward(self, x):
+            var, mean = torch.var_mean(self.weight, dim=[1, 2, 3], keepdim=True, unbiased=False)
+            weight = (self.weight - mean) / torch.sqrt(var + 1e-5)
+            return F.conv2d(x, weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+    conv, norm = draw.seeded(StandardizedConv2d(3, 16, 3, padding=1)), nn.BatchNorm2d(16)
+    x, kept = draw.randn(16, 3, 32, 32).requires_grad_(), []
+    for _ in range(2):
+        features = conv(x)
+        features.retain_grad()
+        groups = features.view(16, 4, -1)
+        out = ((groups - groups.mean(-1, keepdim=True)) / groups.std(-1, keepdim=True)).view_as(features)
+        out = out.clone()
+        out += norm(features) * out.mean((2, 3), keepdim=True).sigmoid()
+        out[:, :8] *= 0.5
+        out.register_hook(lambda grad: grad / 2)
+        (F.relu(out, inplace=True).square().sum() / 100).backward()
+        kept += [features, features.grad, out]  # a later step must not reuse their memory
+    yield from (*kept, x.grad, conv.weight.grad, norm.weight.grad, norm.running_var)
+
+
 PROGRAMS = [
+    wide_block_with_its_own_norm,
     resnet_resumed_from_a_checkpoint,
     gradient_penalty,
     adaptation_at_test_time,
