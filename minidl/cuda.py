@@ -2,9 +2,19 @@
 
 from minidl.backend import precision as _precision
 from minidl.backend.device import load_cupy, read_checks
+from minidl.backend.random import manual_seed as _seed
 from minidl.backend.recording import refuse_while_recording
 
-__all__ = ["describe", "get_device_name", "is_available", "is_tf32_allowed", "set_tf32_allowed", "synchronize"]
+__all__ = [
+    "describe",
+    "get_device_name",
+    "is_available",
+    "is_tf32_allowed",
+    "manual_seed",
+    "manual_seed_all",
+    "set_tf32_allowed",
+    "synchronize",
+]
 
 
 def is_available() -> bool:
@@ -20,6 +30,14 @@ def get_device_name() -> str:
     """The GPU's model name."""
     runtime = load_cupy().cuda.runtime
     return runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
+
+
+def manual_seed(seed: int) -> None:
+    """As `minidl.manual_seed`: draws on both devices follow one stream."""
+    _seed(seed)
+
+
+manual_seed_all = manual_seed
 
 
 def synchronize() -> None:

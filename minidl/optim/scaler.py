@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import CPU, Array, Device, array_module, move
+from minidl.backend.device import CPU, Array, Device, array_module
 from minidl.backend.recording import note_use
 from minidl.backend.seam import kernel
 from minidl.optim.optimizer import Optimizer
@@ -84,15 +84,17 @@ class GradScaler:
         """The loss times the scale, in float32 or wider."""
         if not self._enabled:
             return outputs
+        return widened(outputs) * self._scale_on(outputs.device)
+
+    def _scale_on(self, device: str) -> Tensor:
         note_use(self)
-        self._scale, self._good_steps = self._scale.to(outputs.device), self._good_steps.to(outputs.device)
-        return widened(outputs) * self._scale
+        self._scale, self._good_steps = self._scale.to(device), self._good_steps.to(device)
+        return self._scale
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale ahead of `step`, so that you can clip or inspect them."""
         if not self._enabled:
             return
-        note_use(self)
         if optimizer in self._overflowed:
             raise RuntimeError("these gradients are unscaled already: call scaler.update() at the end of each step")
         grads = _gradients(optimizer)
@@ -100,7 +102,7 @@ class GradScaler:
             raise ValueError(
                 "unscaled float16 gradients would underflow. Keep the model in float32 and use autocast()."
             )
-        scale = move(self._scale.array, grads[0].device)
+        scale = self._scale_on(grads[0].device).array
         self._overflowed[optimizer] = Tensor(_unscale([writable(grad) for grad in grads], scale))
 
     def step(self, optimizer: Optimizer) -> Any:

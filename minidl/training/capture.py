@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from minidl.backend import precision
-from minidl.backend.device import CPU, is_array
+from minidl.backend import precision, seam
+from minidl.backend.device import CPU, CUDA, is_array
 from minidl.backend.recording import listener
 from minidl.tensor import Tensor
 from minidl.tensor.modes import observer, switched
@@ -32,7 +32,7 @@ def capture(step: Step) -> Step:
 
     @functools.wraps(step)
     def captured(*args: Any, **kwargs: Any) -> Any:
-        if "cupy" not in sys.modules or listener.get() or observer.get():
+        if not _can_capture():
             return step(*args, **kwargs)
         arguments, leaves = (args, kwargs), list[Any]()
         layout = _flatten(arguments, leaves)
@@ -123,6 +123,13 @@ class _Case:
                 "Keep what changes in a GPU tensor, and update that in place.",
                 stacklevel=4,
             )
+
+
+def _can_capture() -> bool:
+    """Not inside another capture, nor under a Tape, nor on the reference kernels, whose matmul cannot be recorded."""
+    if "cupy" not in sys.modules or listener.get() or observer.get():
+        return False
+    return not seam._reference_only.get() and not seam.why_not_fast(CUDA)
 
 
 def _is_data(leaf: Any) -> bool:

@@ -36,7 +36,8 @@ def enqueue(work):
 
 
 def poison(memory):
-    memory[...] = np.nan if memory.dtype.kind == "f" else 113
+    if memory.dtype != np.uint8:  # workspaces are large, and the fake libraries leave them alone
+        memory[...] = np.nan if memory.dtype.kind == "f" else 113
 
 
 def unwrap(value):
@@ -169,6 +170,9 @@ class ndarray:
 
     def fill(self, value):
         self[...] = value
+
+    def take(self, indices, axis=None):
+        return compute(np.take, (self, indices, axis), {"mode": "wrap"})
 
     def nonzero(self):
         wait_for_device()

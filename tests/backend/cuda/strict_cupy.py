@@ -1,24 +1,27 @@
 """A stand-in for the module `cupy`, so that the CUDA path runs without a GPU. It has only names that CuPy 14 has."""
 
+import ctypes
 import importlib
+import math
 import sys
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import pytest
 
 from minidl.backend import device, precision, seam
-from tests.backend.cuda import strict_array
+from tests.backend.cuda import emulator, fake_libraries, strict_array
 from tests.backend.cuda.strict_array import compute, copy_with_host, enqueue, ndarray, poison, state, wait_for_device
 
 _PLAIN = """
     abs absolute add all amax amin any arange arccos arcsin arctan arctan2 argmax argmin around atleast_1d atleast_2d
     bitwise_and bitwise_or bitwise_xor broadcast_arrays broadcast_to ceil clip copysign cos cosh count_nonzero cumprod
-    cumsum diag diagonal divide equal exp exp2 expand_dims expm1 eye flip floor floor_divide fmax fmin fmod full
+    cumsum diag diagonal divide equal exp exp2 expand_dims expm1 eye flip floor floor_divide fmax fmin fmod
     full_like greater greater_equal hypot isclose isfinite isinf isnan ix_ less less_equal linspace log log10 log1p log2
     logaddexp logical_and logical_not logical_or logical_xor max maximum mean min minimum mod moveaxis multiply
     nan_to_num negative not_equal ones ones_like outer pad power prod ravel reciprocal remainder repeat reshape rint
-    roll round sign signbit sin sinh split sqrt square squeeze std subtract sum swapaxes take take_along_axis tan tanh
+    roll round sign signbit sin sinh split sqrt square squeeze std subtract sum swapaxes take_along_axis tan tanh
     tile transpose tri tril triu true_divide trunc var where zeros zeros_like
 """
 _WAITING = "allclose argsort argwhere array_equal bincount flatnonzero nonzero sort unique"
@@ -58,6 +61,11 @@ def _uninitialized(memory):
     return ndarray(memory)
 
 
+def _full(shape, fill_value, dtype=None):
+    state.allocator(math.prod(np.atleast_1d(shape).tolist()))  # ask first, or NumPy would try to find that much
+    return compute(np.full, (shape, fill_value, dtype), {})
+
+
 def _asarray(data, dtype=None):
     array = data if isinstance(data, ndarray) else strict_array.upload(np.asarray(data, dtype))
     return array.astype(dtype or array.dtype, copy=False)
@@ -66,8 +74,9 @@ def _asarray(data, dtype=None):
 vars(cupy).update({name: _function(getattr(np, name)) for name in _PLAIN.split()})
 vars(cupy).update({name: _function(getattr(np, name), waits=True) for name in _WAITING.split()})
 vars(cupy).update({name: getattr(np, name) for name in _NO_ARRAYS.split()})
+cupy.full = _full
 cupy.add.at = strict_array.add_at
-cupy.ndarray, cupy.matmul = ndarray, strict_array.matmul
+cupy.ndarray, cupy.take, cupy.matmul = ndarray, ndarray.take, strict_array.matmul
 cupy.concatenate, cupy.stack = _joining(np.concatenate), _joining(np.stack)
 cupy.empty = lambda shape, dtype=float: _uninitialized(np.empty(shape, dtype))
 cupy.empty_like = lambda like, dtype=None: _uninitialized(np.empty_like(like._memory, dtype))
@@ -90,20 +99,18 @@ class Graph:
 
 
 class Stream:
-    current = None
-
     def __init__(self, non_blocking=False):
         self.ptr = id(self) if non_blocking else 0
 
     def __enter__(self):
-        self.outer, Stream.current = Stream.current, self
+        self.outer, state.stream = state.stream, self
         return self
 
     def __exit__(self, *_):
-        Stream.current = self.outer
+        state.stream = self.outer
 
     def begin_capture(self):
-        assert self.ptr and self is Stream.current, "work on another stream would run at once"
+        assert self.ptr and self is state.stream, "work on another stream would run at once"
         state.recording = []
 
     def end_capture(self):
@@ -140,10 +147,11 @@ def _set_allocator(allocator):
     state.allocator = state.global_allocator = allocator
 
 
+cupy.RawModule = emulator.RawModule
 cupy.get_default_memory_pool = MemoryPool
 cupy.cuda = SimpleNamespace(
     Stream=Stream,
-    get_current_stream=lambda: Stream.current,
+    get_current_stream=lambda: state.stream,
     Memory=lambda size: size,
     MemoryPointer=lambda memory, offset: memory,
     MemoryPool=MemoryPool,
@@ -154,7 +162,7 @@ cupy.cuda = SimpleNamespace(
         getDeviceCount=lambda: 1,
         getDevice=lambda: 0,
         getDeviceProperties=lambda number: {"name": b"Stand-in"},
-        memGetInfo=lambda: (2**20, 2**32),
+        memGetInfo=lambda: (2**12, 2**32),
         deviceSynchronize=wait_for_device,
     ),
 )
@@ -185,6 +193,23 @@ _modules = {
 _offers = {}
 
 
+def load_kernels(open_library=fake_libraries.open_library):
+    """Import minidl's CUDA package afresh, bound to the fake cuBLAS and cuDNN. Without g++, drop its own kernels."""
+    for name in [name for name in sys.modules if name.startswith("minidl.backend.cuda")]:
+        del sys.modules[name]
+    for key in [key for key in seam._offers if key[1] == "cuda"]:
+        del seam._offers[key]
+    pathfinder = _module("cuda.pathfinder", load_nvidia_dynamic_lib=lambda name: SimpleNamespace(abs_path=name))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cuda.pathfinder", pathfinder)
+        patch.setattr(ctypes, "CDLL", open_library)
+        importlib.import_module("minidl.backend.cuda.libraries")._open = open_library
+    for key, offers in list(seam._offers.items()):
+        on_libraries = offers[0][1].__module__.endswith(("products", "convolution"))
+        if key[1] == "cuda" and not on_libraries and not emulator.is_available():
+            del seam._offers[key]
+
+
 def _swap():
     """Exchange the stand-in's modules and fast kernels with those that are in place."""
     names = {*_modules, "cupy", "cupyx", "cupyx.scipy", "cupyx.scipy.special"}
@@ -206,11 +231,13 @@ def _swap():
 @contextmanager
 def installed():
     """Inside this block the device "cuda" is the stand-in. Nothing of it is left afterwards."""
-    state.recording, state.private_pool, Stream.current, Graph.launches = None, False, Stream(), 0
+    state.recording, state.private_pool, state.stream, Graph.launches = None, False, Stream(), 0
     _set_allocator(MemoryPool().malloc)
     tf32 = precision.allow_tf32
     _swap()
     try:
+        if "minidl.backend.cuda" not in sys.modules:
+            load_kernels()
         yield cupy
     finally:
         for name, module in list(sys.modules.items()):

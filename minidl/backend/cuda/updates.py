@@ -1,0 +1,113 @@
+"""The optimizers' updates, loss scaling and running statistics, on the kernels in updates.cu."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from minidl.backend.cuda.launch import THREADS, blocks_for, c_struct, program, supported, threads_for
+from minidl.backend.device import Array
+from minidl.backend.seam import fast
+
+_TENSORS, _PER_BLOCK, _POINTER_COLUMNS = 64, 1024, 5
+
+
+def _writable(*arrays: Array) -> bool:
+    """Whether one kernel can update all of these where they are."""
+    dtype = arrays[0].dtype
+    return dtype != np.float16 and all(supported(a) and a.dtype == dtype and a.flags.c_contiguous for a in arrays)
+
+
+def _can_update(weights: list[Array], grads: list[Array], *state: list[Array]) -> bool:
+    return _writable(*weights, *itertools.chain(*state)) and all(
+        (w.shape, w.dtype) == (other.shape, other.dtype)
+        for arrays in (grads, *state)
+        for w, other in zip(weights, arrays, strict=False)
+    )
+
+
+def _tables(*columns: list[Array]) -> Iterator[tuple[int, int, np.ndarray]]:
+    """For each launch: its number of tensors, its number of blocks, and its Table. `columns` are in the Table's order."""
+    for start in range(0, len(columns[0]), _TENSORS):
+        parts = [column[start : start + _TENSORS] for column in columns]
+        sizes = [array.size for array in parts[0]]
+        ends = list(itertools.accumulate(blocks_for(size, _PER_BLOCK) for size in sizes))
+        table = np.zeros((2 + _POINTER_COLUMNS, _TENSORS), np.uint64)
+        for row, values in enumerate([sizes, ends, *([array.data.ptr for array in part] for part in parts)]):
+            table[row, : len(values)] = values
+        yield len(sizes), ends[-1], table.ravel().view(f"V{table.nbytes}")
+
+
+def _setting(value: Any) -> np.ndarray:
+    return c_struct("Pd", value, 0) if isinstance(value, cupy.ndarray) else c_struct("Pd", None, value)
+
+
+def _can_adam(*arrays: list[Array], **_: Any) -> bool:
+    return _can_update(*arrays[:4]) and all(step.dtype == np.float32 for step in arrays[4])
+
+
+@fast("adam_update", "cuda", _can_adam)
+def adam_update(
+    weights: list[Array],
+    grads: list[Array],
+    means: list[Array],
+    squares: list[Array],
+    steps: list[Array],
+    *,
+    lr: Any,
+    betas: tuple[Any, Any],
+    eps: float,
+    weight_decay: float,
+    decoupled: bool,
+    eps_first: bool,
+    skip: Array | None = None,
+) -> None:
+    launch, grads = program("updates", weights[0].dtype), [cupy.ascontiguousarray(grad) for grad in grads]
+    settings = *map(_setting, (lr, *betas)), float(eps), float(weight_decay), bool(decoupled), bool(eps_first)
+    for tensors, blocks, table in _tables(grads, weights, means, squares, steps):
+        launch("count_steps", 1, tensors, table, skip)
+        launch("adam", blocks, THREADS, table, *settings, skip)
+
+
+@fast("sgd_update", "cuda", lambda *arrays, **_: _can_update(*arrays))
+def sgd_update(
+    weights: list[Array],
+    grads: list[Array],
+    velocities: list[Array],
+    *,
+    lr: Any,
+    momentum: Any,
+    weight_decay: float,
+    nesterov: bool,
+    skip: Array | None = None,
+) -> None:
+    launch, grads = program("updates", weights[0].dtype), [cupy.ascontiguousarray(grad) for grad in grads]
+    for _, blocks, table in _tables(grads, weights, velocities):
+        launch(
+            "sgd", blocks, THREADS, table, _setting(lr), _setting(momentum), float(weight_decay), bool(nesterov), skip
+        )
+
+
+@fast("unscale", "cuda", lambda grads, scale: _writable(*grads))
+def unscale(grads: list[Array], scale: Array | None) -> Array:
+    overflowed = cupy.zeros((), bool)
+    for _, blocks, table in _tables(grads):
+        program("updates", grads[0].dtype)("unscale", blocks, THREADS, table, scale, overflowed)
+    return overflowed
+
+
+def _can_track(running_mean: Array, running_var: Array, batches: Array | None, *batch: Array, **settings: Any) -> bool:
+    return (
+        _writable(running_mean, running_var, *batch)
+        and running_mean.size == running_var.size
+        and (batches is None or (batches.dtype == np.int64 and batches.size == 1))
+        and (settings["momentum"] is None or settings["momentum"] >= 0)
+    )
+
+
+@fast("update_running", "cuda", _can_track)
+def update_running(*arrays: Any, momentum: float | None, var_scale: float) -> None:
+    size, rate = arrays[0].size, -1.0 if momentum is None else float(momentum)
+    program("updates", arrays[0].dtype)("update_running", 1, threads_for(size), *arrays, size, rate, float(var_scale))
