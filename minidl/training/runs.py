@@ -153,9 +153,10 @@ def _saved_settings(folder: Path) -> Settings | None:
 def _newest_run(given: dict[str, Any]) -> Path | None:
     """The run that this very command started, or else the newest that agrees with the options given."""
     candidates, asked = [], Settings(**given)
+    binding = {name: value for name, value in given.items() if name not in ("device", "capture")}
     for path in _RUNS.glob(f"*/{_SETTINGS}"):
         saved = _saved_settings(path.parent)
-        if saved and replace(saved, **given | {"device": saved.device, "capture": saved.capture}) == saved:
+        if saved and replace(saved, **binding) == saved:
             candidates.append((saved == asked, path.stat().st_mtime_ns, path.parent))
     return max(candidates)[-1] if candidates else None
 

@@ -91,6 +91,17 @@ def test_the_fast_kernels_resume_with_the_same_bits(train, at_step, tmp_path):
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
 
 
+def test_a_gpu_run_resumes_on_either_device_and_is_used_on_the_cpu(train, at_step, cuda_device, tmp_path):
+    command = [*train, "--dtype", "float16", "--lr", "0.05", "--resume", "--out", str(tmp_path / "run")]
+    for step, device in [(3, cuda_device), (5, "cpu")]:
+        at_step(step, press_ctrl_c)
+        assert main([*command, "--device", device]) == 130
+    assert main([*command, "--device", cuda_device]) == 0
+    classifier = load_classifier(command[-1])
+    test = classifier.test_split()
+    assert (classifier.probabilities(test.images).argmax(1) == test.labels).mean() > 0.9
+
+
 def test_sigkill_at_random_moments_changes_no_bit(cli, train):
     train, rng, folder = [*train, "--epochs", str(4 * KILLS)], random.Random(0), Path("broken")
     cli(*train, "--out", "whole")

@@ -10,6 +10,7 @@ from minidl.backend.seam import reference_kernels
 from minidl.data import ImageData, Split
 from minidl.training import Diverged, Settings, Trainer, train
 from minidl.training.batches import Inputs, batch_sizes, limited
+from tests.backend.cuda.strict_cupy import Graph
 from tests.training.jobs import stripes
 
 SMALL = Settings(model="mlp", epochs=2, batch_size=8)
@@ -28,6 +29,11 @@ def test_capture_changes_nothing(device):
     runs = [train(replace(SMALL, device=device, capture=on), stripes(44)) for on in (True, False)]
     for captured, plain in zip(*(run.model.state_dict().values() for run in runs), strict=True):
         np.testing.assert_allclose(captured.cpu().numpy(), plain.cpu().numpy(), atol=1e-5)
+
+
+def test_on_a_gpu_each_step_but_the_first_is_a_graph_launch(standin):
+    trainer = train(replace(SMALL, device="cuda"), stripes())
+    assert Graph.launches == trainer.total_steps - 1
 
 
 @pytest.mark.parametrize(("optimizer", "schedule"), [("adam", "one-cycle"), ("sgd", "one-cycle"), ("sgd", "constant")])
