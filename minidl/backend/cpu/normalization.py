@@ -40,7 +40,7 @@ def _plan(shape: Shape, axes: Shape, affine_shapes: tuple[Shape, ...], pool: boo
     if rank == 5 and axes == (2, 3, 4):
         plan = _Plan(2, True, shape[2], False)
     elif rank == 4 and axes in ((2, 3), (1, 2, 3)):
-        elementwise = len(affine_shapes) == 2 and all(each == shape[1:] for each in affine_shapes)
+        elementwise = bool(affine_shapes) and all(each == shape[1:] for each in affine_shapes)
         plan = _Plan(1, True, shape[1] if 1 in axes else 1, elementwise)
     elif 2 <= rank <= 4 and axes == (0, *range(2, rank)):
         plan = _Plan(1, False, 1, False)
@@ -159,7 +159,9 @@ def _normalize(
     inverse_std = (var + eps) ** -0.5
     if plan.elementwise:
         scale = inverse_std
-        y = work.forward(mean, scale, 0, work.inward(np.stack([weight, bias])))
+        affine = np.empty((2, *x.shape[1:]), np.float32)
+        affine[0], affine[1] = 1 if weight is None else weight, 0 if bias is None else bias
+        y = work.forward(mean, scale, 0, work.inward(affine))
     else:
         scale = inverse_std * _flat(weight, 1)
         y = work.forward(mean, scale, _flat(bias, 0))

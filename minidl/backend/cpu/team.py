@@ -82,8 +82,10 @@ def _work(board: Ints, parts: int) -> None:
 
 
 class _Team:
+    board: Any
+
     def __init__(self) -> None:
-        self.board: Any = (ctypes.c_int64 * (_ARGUMENTS + _MOST_ARGUMENTS))()
+        self.board = (ctypes.c_int64 * (_ARGUMENTS + _MOST_ARGUMENTS))()
         self.board[_YIELD] = ctypes.cast(_yield_cpu, ctypes.c_void_p).value
         self.in_use = threading.Lock()
         self.workers: list[tuple[threading.Thread, threading.Event]] = []

@@ -158,10 +158,11 @@ def test_nan_wins_a_max_pool_and_passes_a_relu():
     batch_sizes,
     channel_counts,
     pairs(2, 8),
-    *[st.booleans()] * 5,
+    st.integers(0, 2),
+    *[st.booleans()] * 4,
     layouts,
 )
-def test_normalize(kind, n, c, size, affine, center, unbiased, relu, pool, layout):
+def test_normalize(kind, n, c, size, parameters, center, unbiased, relu, pool, layout):
     x_shape, axes, affine_shape = {
         "batch": ((n, c, *size), (0, 2, 3), (c, 1, 1)),
         "instance": ((n, c, *size), (2, 3), (c, 1, 1)),
@@ -170,7 +171,7 @@ def test_normalize(kind, n, c, size, affine, center, unbiased, relu, pool, layou
         "group": ((n, 2, c, *size), (2, 3, 4), (2, c, 1, 1)),
     }[kind]
     options = {"axes": axes, "eps": 1e-3, "center": center, "correction": int(unbiased), "relu": relu, "pool": pool}
-    shapes = [x_shape, affine_shape, affine_shape] if affine else [x_shape]
+    shapes = [x_shape] + [affine_shape] * parameters
     check("normalize", lambda x, weight=None, bias=None: normalize(x, weight, bias, **options), shapes, layout)
 
 
