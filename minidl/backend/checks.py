@@ -25,10 +25,11 @@ def refuse_where(bad: Array, values: Array, error: type[Exception], message: str
         values = xp.maximum(values, np.finfo(dtype).min)  # -inf stands for "none"
     xp.maximum(worst, xp.where(bad, values, np.float64(-np.inf)).max(), out=worst)
 
-    def check() -> None:
-        if (value := worst.get().item()) != -np.inf:
-            worst.fill(-np.inf)
-            found = message.replace("{value}", str(value if dtype.kind == "f" else int(value)))
-            raise error(f"{found} (found in an earlier call of a captured step, which ran to its end)")
+    def check() -> Exception | None:
+        if (value := worst.get().item()) == -np.inf:
+            return None
+        worst.fill(-np.inf)
+        found = message.replace("{value}", str(value if dtype.kind == "f" else int(value)))
+        return error(f"{found} (found in an earlier call of a captured step, which ran to its end)")
 
     graph.after_launch.append(lambda: unread_checks.setdefault(check))

@@ -38,7 +38,7 @@ CPU, CUDA = Device("cpu"), Device("cuda")
 
 
 # Checks that replayed graphs have made on the GPU, and whose verdicts nobody has read yet.
-unread_checks: dict[Callable[[], None], None] = {}
+unread_checks: dict[Callable[[], Exception | None], None] = {}
 
 
 class OutOfMemoryError(RuntimeError, MemoryError):
@@ -114,9 +114,10 @@ def move(array: Array, device: str) -> Array:
 
 def read_checks() -> None:
     """Raise what a check in a replayed graph has found."""
-    for check in list(unread_checks):
-        del unread_checks[check]
-        check()
+    verdicts = [check() for check in unread_checks]  # all are read, since one bad label may trip several
+    unread_checks.clear()
+    for error in filter(None, verdicts):
+        raise error
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:

@@ -22,6 +22,7 @@ class Optimizer:
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         self.defaults = defaults
+        self._setting_names = tuple(defaults)  # a subclass may add defaults that `_update` does not know
         self.param_groups = []
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         if isinstance(params, Tensor):
@@ -75,7 +76,7 @@ class Optimizer:
     def _step(self, **options: Any) -> None:
         for group in self.param_groups:
             if params := [p for p in group["params"] if p.grad is not None]:
-                settings = {name: _setting(group, name) for name in self.defaults} | options
+                settings = {name: _setting(group, name) for name in self._setting_names} | options
                 self._update(params, [writable(p) for p in params], [p.grad.array for p in params], settings)
 
     def _step_unless(self, skip: Tensor) -> Any:
@@ -99,6 +100,9 @@ class Optimizer:
                 "Call optimizer.load_state_dict(optimizer.state_dict()) after the move."
             )
         return [self.state[p][name].array for p in params]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)  # optimizers written for PyTorch call this through super()
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from minidl.backend.device import Array
+from minidl.backend.device import Array, array_module
 from minidl.layers.module import Module
 from minidl.tensor import Tensor
 from minidl.tensor.storage import Storage, writable
@@ -41,7 +41,11 @@ class _Held(NamedTuple):
     owner: str
     tensor: Tensor
     array: Array
+    storage: Storage
     requires_grad: bool
+
+    def restore(self) -> None:
+        self.tensor.array, self.tensor._storage = self.array, self.storage
 
 
 class _Grad(NamedTuple):
@@ -56,7 +60,7 @@ class Footprint:
     def __init__(self, graph: Any = None, earlier: "Footprint | None" = None) -> None:
         self.graph = graph
         self._holders: dict[int, object] = {}
-        self._lasting = earlier and earlier._holders  # any other holder is made anew in each call
+        self._newcomers: list[object] = []
         self._shelves: dict[int, _Shelf] = {}
         self._held: dict[int, _Held] = {}
         self._modes: list[tuple[Module, bool]] = []
@@ -64,16 +68,16 @@ class Footprint:
         self._written: dict[int, Storage] = {}
         self._followed: set[tuple[int, str]] = set()
         self._left_behind: list[tuple[object, str, Any]] = []
+        for holder in earlier._holders.values() if earlier else ():
+            self._watch(holder)
 
     # What minidl reports while the step runs
 
     def used(self, holder: object) -> None:
-        if id(holder) in self._holders or (self._lasting is not None and id(holder) not in self._lasting):
-            return
-        self._holders[id(holder)] = holder
-        if isinstance(holder, Module):
-            self._modes.append((holder, holder.training))
-        self._remember(type(holder).__name__, vars(holder))
+        if not self.graph:
+            self._watch(holder)
+        elif id(holder) not in self._holders:  # made anew in each call, most likely: building it is no change
+            self._newcomers.append(holder)
 
     def touched_grad(self, tensor: Tensor, reads: bool) -> None:
         self._grads.setdefault(id(tensor), _Grad(tensor, tensor._grad, reads))
@@ -84,12 +88,19 @@ class Footprint:
     def follows(self, settings: dict[str, Any], name: str) -> None:
         self._followed.add((id(settings), name))
 
+    def _watch(self, holder: object) -> None:
+        if id(holder) not in self._holders:
+            self._holders[id(holder)] = holder
+            if isinstance(holder, Module):
+                self._modes.append((holder, holder.training))
+            self._remember(type(holder).__name__, vars(holder))
+
     def _remember(self, owner: str, value: Any) -> None:
         if isinstance(value, Tensor):
             if value.is_leaf:
-                self._held.setdefault(id(value), _Held(owner, value, value.array, value.requires_grad))
+                self._held.setdefault(id(value), _Held(owner, value, value.array, value._storage, value.requires_grad))
         elif isinstance(value, Module):
-            self.used(value)
+            self._watch(value)
         elif isinstance(value, tuple):
             for item in value:
                 self._remember(owner, item)
@@ -108,16 +119,26 @@ class Footprint:
         for held in self._held.values():
             if held.tensor.array is not held.array and _alike(held.tensor.array, held.array):
                 writes.append((held.tensor, held.tensor.array.copy()))
-                held.tensor.array = held.array
+                held.restore()
         for shelf in self._shelves.values():
             for key, old, new in list(shelf.differences()):
                 if _is_state(old) and _is_state(new) and _alike(old.array, new.array):
                     writes.append((old, new.array.copy()))  # a copy, in case `new` is itself about to be written to
                     shelf.now[key] = old
+        if writes:
+            self._part_new_tensors_from([tensor.array for tensor, _ in writes])
         for tensor, values in writes:
             writable(tensor)[...] = values
+        for holder in self._newcomers:
+            self._watch(holder)
         self._left_behind = [(module, "training", module.training) for module, _ in self._modes]
         self._left_behind += [(grad.tensor, "_grad", grad.tensor._grad) for grad in self._grads.values()]
+
+    def _part_new_tensors_from(self, targets: list[Array]) -> None:
+        """After `state["previous"] = p.data; p.data = ...`, the write to p's old memory must not reach "previous"."""
+        for key, held in Footprint(earlier=self)._held.items():
+            if key not in self._held and any(_overlap(held.array, target) for target in targets):
+                held.tensor.data = Tensor(held.array.copy())
 
     def undo(self) -> None:
         """Put back what a failed recording has assigned, since those tensors were never computed."""
@@ -125,7 +146,7 @@ class Footprint:
             shelf.now.clear()
             (shelf.now.update if isinstance(shelf.now, dict) else shelf.now.extend)(shelf.before)
         for held in self._held.values():
-            held.tensor.array = held.array
+            held.restore()
         for grad in self._grads.values():
             grad.tensor._grad = grad.before
 
@@ -155,7 +176,7 @@ class Footprint:
                     return f"what {shelf.owner} holds"
                 if (id(shelf.now), key) not in ignored and not (key == "training" and "_hooks" in shelf.now):
                     return f"{key!r} in {shelf.owner}"
-        for owner, tensor, array, requires_grad in self._held.values():
+        for owner, tensor, array, _, requires_grad in self._held.values():
             if tensor.array is not array or tensor.requires_grad != requires_grad:
                 return f"a tensor in {owner}"
         return None
@@ -180,6 +201,10 @@ def _is_state(value: Any) -> bool:
 
 def _alike(a: Array, b: Array) -> bool:
     return type(a) is type(b) and a.shape == b.shape and a.dtype == b.dtype
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    return type(a) is type(b) and array_module(a).may_share_memory(a, b)
 
 
 def _same(old: Any, new: Any) -> bool:

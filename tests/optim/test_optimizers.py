@@ -93,6 +93,27 @@ def test_a_subclass_overrides_step(device):
     assert optimizer.state_dict()["state"] == {0: {"count": 1}}
 
 
+def test_a_subclass_adds_a_setting_and_is_copied():
+    class Clipped(optim.SGD):
+        def __init__(self, params):
+            super().__init__(params, lr=1)
+            self.defaults["limit"] = self.param_groups[0]["limit"] = 0.5
+
+        def __setstate__(self, state):
+            super().__setstate__(state)
+
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.grad.clamp_(max=self.param_groups[0]["limit"])
+            super().step()
+
+    w = minidl.ones(1, requires_grad=True)
+    w, optimizer = copy.deepcopy((w, Clipped([w])))
+    w.sum().backward()
+    optimizer.step()
+    assert w.item() == 0.5
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("SGD", {"lr": -1}), ("Adam", {"betas": (1, 0.9)}), ("RMSprop", {"alpha": 2}), ("Adadelta", {"rho": -1})],

@@ -1,7 +1,5 @@
 """N captured calls must equal N plain calls. On the stand-in a replay runs only the recorded array work."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -103,9 +101,9 @@ def test_shapes_modes_and_blocks_get_graphs_of_their_own(cuda_device):
         model, results = network(cuda_device), []
         predict = wrap(lambda x: {"logits": model(x)})
         for seed in range(3):
-            for size, training, held in [(6, True, False), (4, True, False), (6, False, False), (6, True, True)]:
+            for size, training, half in [(6, True, False), (4, True, False), (6, False, False), (6, True, True)]:
                 model[1].train(training)  # a layer that Sequential fuses, and never calls
-                with nn.hold_statistics(model) if held else contextlib.nullcontext():
+                with minidl.autocast(enabled=half):
                     results.append(predict(batch(seed, cuda_device, size)[0])["logits"])
         return results + list(model.buffers())
 
@@ -148,6 +146,42 @@ def test_assignments_to_buffers_and_data_advance(cuda_device):
         for seed in range(7):
             step(batch(seed, cuda_device, size=2 + seed % 2)[0])
         return layer.state_dict().values()
+
+    assert_same_as_plain(program, cuda_device, python_calls=4)
+
+
+def test_an_optimizer_that_keeps_the_previous_weights(cuda_device):
+    class HeavyBall(optim.Optimizer):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                push = p.data - self.state[p].get("previous", p.data)
+                self.state[p]["previous"] = p.data
+                p.data = p.data - 0.1 * p.grad + 0.5 * push
+
+    def program(wrap):
+        model = network(cuda_device)
+        optimizer = HeavyBall(model.parameters(), {})
+        step = wrap(trainer(model, optimizer))
+        return [step(*batch(seed, cuda_device)) for seed in range(6)]
+
+    assert_same_as_plain(program, cuda_device, python_calls=2)
+
+
+def test_statistics_held_inside_or_around_a_step(cuda_device):
+    def program(wrap):
+        model, results = network(cuda_device), []
+
+        @wrap
+        def step(x):
+            with nn.hold_statistics(model):
+                shifted = model(x + 1)
+            return shifted + model(x)
+
+        results += [step(batch(seed, cuda_device)[0]) for seed in range(4)]
+        with nn.hold_statistics(model):
+            results.append(step(batch(4, cuda_device)[0]))
+        results += [step(batch(seed, cuda_device)[0]) for seed in range(5, 8)]
+        return results + list(model.buffers())
 
     assert_same_as_plain(program, cuda_device, python_calls=4)
 

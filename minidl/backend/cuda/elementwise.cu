@@ -1,4 +1,5 @@
-// Sums and the elementwise ops between convolutions. CuPy's own lose the channels-last order and load one value at a time.
+// Sums, and the elementwise ops between convolutions.
+// CuPy's own lose the channels-last order, and load one value at a time.
 
 // b repeats after `period` packs, as a bias does.
 KERNEL add(const Pack* a, const Pack* b, int packs, int period, Pack* y) {

@@ -1,5 +1,6 @@
 """A CUDA graph, with the memory that it works in and the numbers that change between its launches."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -38,7 +39,7 @@ class Graph:
             except BaseException as error:
                 with suppress(RuntimeError):  # an illegal call has also spoiled the recording
                     stream.end_capture()
-                if type(error).__module__.startswith("cupy") or "stream capture" in str(error):
+                if type(error).__module__.startswith("cupy") or re.search("stream (is )?captur", str(error)):
                     raise RuntimeError(
                         f"this step cannot be captured ({error}). Boolean-mask indexing, sorting, CuPy's own @ and "
                         "whatever else waits for the GPU must stay outside it; where() can often replace a mask."

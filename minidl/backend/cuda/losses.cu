@@ -49,7 +49,8 @@ KERNEL total_loss(const Real* losses, Labels labels, int samples, int mean, Real
 }
 
 // (softmax - target) * dy. With a `divisor` dy is one number, otherwise one for each sample.
-KERNEL backward(const T* logits, Labels labels, const Real* saved, const Real* dy, const Real* divisor, int size, T* dx) {
+KERNEL backward(const T* logits, Labels labels, const Real* saved, const Real* dy, const Real* divisor, int size,
+                T* dx) {
   int i = thread_number(), classes = labels.classes, sample = i / classes;
   if (i >= size) return;
   Real smoothing = labels.smoothing, factor = !labels.counts(sample) ? 0 : divisor ? *dy / *divisor : dy[sample];

@@ -25,8 +25,8 @@ __device__ void store_sums(double (&first)[V], double (&second)[V], const Tiling
 }
 
 // Adds up `sums` over a run of (outer, chunk) pairs and a run of channels, times `weight` if there is one.
-__device__ void total_sums(const double* sums, int channels, Index first_part, Index parts, int first_channel, int width,
-                           const Real* weight, double (&totals)[2]) {
+__device__ void total_sums(const double* sums, int channels, Index first_part, Index parts, int first_channel,
+                           int width, const Real* weight, double (&totals)[2]) {
   totals[0] = totals[1] = 0;
   for (Index i = threadIdx.x; i < parts * width; i += blockDim.x) {
     int channel = first_channel + i % width;
@@ -70,7 +70,7 @@ KERNEL moments(const Pack* x, Tiling t, int group_width, int center, double* sum
   store_sums(first, second, t, p, sums);
 }
 
-// A block for each statistic. `kept` has three rows (mean, residue, var); the caller may do as it likes with the others.
+// A block for each statistic. `kept` has three rows (mean, residue, var); the other two outputs are the caller's.
 KERNEL finish_moments(const T* x, const double* sums, Tiling t, int group_width, int center, double correction,
                       Real* kept, Real* mean_out, Real* var_out) {
   int groups = t.channels / group_width, i = blockIdx.x, outer = i / groups, channel = i % groups * group_width;

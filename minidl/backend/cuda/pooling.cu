@@ -30,7 +30,8 @@ struct Pixel {
   int sample, row, column, pack;
 
   __device__ Pixel(int i, int height, int width, int packs)
-      : sample(i / packs / width / height), row(i / packs / width % height), column(i / packs % width), pack(i % packs) {}
+      : sample(i / packs / width / height), row(i / packs / width % height),
+        column(i / packs % width), pack(i % packs) {}
 };
 
 // With `winners` the maximum, and each winner's number in its image. Without, the average.

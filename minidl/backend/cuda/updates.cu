@@ -39,7 +39,8 @@ KERNEL adam(Table table, Setting rate, Setting beta1, Setting beta2, double eps,
   if (skip && *skip) return;
   Slice slice(table);
   T lr = rate.value(), rate1 = 1 - beta1.value(), rate2 = 1 - beta2.value(), t = *table.step[slice.tensor];
-  T mean_bias = -expm1(t * log1p(-rate1)), root_bias = sqrt(-expm1(t * log1p(-rate2)));  // 1 - beta^t, without cancelling
+  T mean_bias = -expm1(t * log1p(-rate1));  // 1 - beta^t, without cancellation
+  T root_bias = sqrt(-expm1(t * log1p(-rate2)));
   T step_size = lr * root_bias / mean_bias, floor = eps_first ? T(eps) : T(eps) * root_bias;
   T kept = decoupled ? 1 - rate.value() * decay : 1, pull = decoupled ? 0 : decay;
   T *weight = table.weight[slice.tensor], *mean = table.mean[slice.tensor], *square = table.square[slice.tensor];

@@ -29,7 +29,7 @@ def _can_update(weights: list[Array], grads: list[Array], *state: list[Array]) -
 
 
 def _tables(*columns: list[Array]) -> Iterator[tuple[int, int, np.ndarray]]:
-    """For each launch: its number of tensors, its number of blocks, and its Table. `columns` are in the Table's order."""
+    """For each launch: the numbers of tensors and of blocks, and the Table. `columns` are in the Table's order."""
     for start in range(0, len(columns[0]), _TENSORS):
         parts = [column[start : start + _TENSORS] for column in columns]
         sizes = [array.size for array in parts[0]]

@@ -76,7 +76,9 @@ void call(void (*kernel)(All...), void** addresses, void (*)(Next, Rest...), Don
 
 // Two numbers for each parameter, so that the caller can check its arguments: a kind, and a size in bytes.
 // The kind is 'i', 'f' or 'V' (a struct), as in NumPy; or 'p' for a pointer, with the size of what it points at.
-template <class A> struct Parameter { enum { kind = __is_class(A) ? 'V' : __is_same(A, double) ? 'f' : 'i', size = sizeof(A) }; };
+template <class A> struct Parameter {
+  enum { kind = __is_class(A) ? 'V' : __is_same(A, double) ? 'f' : 'i', size = sizeof(A) };
+};
 template <class A> struct Parameter<A*> { enum { kind = 'p', size = sizeof(A) }; };
 template <class... A> void describe(void (*)(A...), int* out) {
   ((*out++ = Parameter<A>::kind, *out++ = Parameter<A>::size), ...);

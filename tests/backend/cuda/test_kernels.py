@@ -203,8 +203,7 @@ def test_matmul(a, b, dtype, used):
 def test_convolution(settings, dtype, used):
     weight = draw((6, 4 // settings.get("groups", 1), 3, 2), dtype)
     compare(lambda *t: F.conv2d(*t, **settings), draw((2, 4, 7, 9), dtype), weight, draw((6,), dtype))
-    on_cudnn = dtype != "float64" and "conv2d" in seam.fast_kernel_names("cuda")
-    assert ({"conv2d", "conv2d_input_gradient", "conv2d_weight_gradient"} <= used) == on_cudnn
+    assert ({"conv2d", "conv2d_input_gradient", "conv2d_weight_gradient"} <= used) == (dtype != "float64")
 
 
 @pytest.mark.parametrize(
