@@ -35,6 +35,7 @@ class Device(str):
 
 
 CPU, CUDA = Device("cpu"), Device("cuda")
+_ON_THE_HOST = (np.ndarray, np.generic)
 
 
 # Checks that replayed graphs have made on the GPU, and whose verdicts nobody has read yet.
@@ -87,7 +88,7 @@ def is_array(value: object) -> bool:
 
 
 def device_of(array: Array) -> Device:
-    return CPU if isinstance(array, np.ndarray | np.generic) else CUDA
+    return CPU if isinstance(array, _ON_THE_HOST) else CUDA
 
 
 def array_module(array: Array) -> ModuleType:
@@ -126,6 +127,11 @@ def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
     while xp is not np and len(arrays) > 8:
         arrays = [xp.concatenate(arrays[start : start + 8], axis) for start in range(0, len(arrays), 8)]
     return xp.concatenate(arrays, axis)
+
+
+def masked(array: Array, keep: Array) -> Array:
+    """where(keep, array, 0) without a branch for each element, which on a ragged mask is several times faster."""
+    return (array.view(f"i{array.itemsize}") * keep).view(array.dtype)  # as integers, since inf * 0 would be NaN
 
 
 def special_functions(array: Array) -> ModuleType:

@@ -40,7 +40,7 @@ def _output_matrix(y: Array, groups: int) -> Array:
 @kernel
 def conv2d(x: Array, w: Array, *, window: Window, groups: int) -> Array:
     y = matrix_product(_weight_matrix(w, groups), _patch_matrix(x, window, groups))
-    return y.reshape(len(w), len(x), *window.output_size(x.shape)).swapaxes(0, 1)
+    return y.reshape(len(w), len(x), *window.output_size(x.shape)).swapaxes(0, 1).copy()
 
 
 @primitive()
@@ -51,7 +51,7 @@ def conv2d_input_gradient(g: Array, w: Array, *, window: Window, groups: int, sh
     patches = matrix_product(_weight_matrix(w, groups).swapaxes(1, 2), _output_matrix(g, groups))
     cells = patches.reshape(groups, taps, channels // groups, patches.shape[2]).swapaxes(0, 1)
     cells = cells.reshape(taps, channels, samples, *g.shape[2:])
-    return fold(cells, window, (channels, samples, *size)).swapaxes(0, 1)
+    return fold(cells, window, (channels, samples, *size)).swapaxes(0, 1).copy()
 
 
 @primitive()

@@ -148,7 +148,9 @@ class Tensor(OpMethods):
 
     def _accumulate(self, gradient: Tensor) -> None:
         if (earlier := self.grad) is None:
-            self._grad = gradient.clone()  # a rule may hand one tensor to several inputs
+            # A rule may hand one tensor to several inputs.
+            self._grad = gradient if gradient._storage.unclaimed else gradient.clone()
+            gradient._storage.unclaimed = False
         elif grad_mode.get() or earlier.requires_grad:
             self._grad = earlier + gradient
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from minidl.backend.device import Array, array_module, special_functions
+from minidl.backend.device import Array, array_module, masked, special_functions
 from minidl.backend.seam import kernel
 from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import Operand, boolean, common_type, float_type
@@ -273,7 +273,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
 @primitive()
 @kernel
 def _relu_gradient(gradient: Array, gate: Array) -> Array:
-    return array_module(gate).where(gate <= 0, 0, gradient)
+    return masked(gradient, ~(gate <= 0))
 
 
 @_relu_gradient.gradient("gradient")

@@ -1,8 +1,8 @@
 """The tape's side of the kernel seam: one fast kernel may stand in for a whole function of tensors.
 
 The kernel gets the function's arguments, with arrays for tensors. It returns the function's results and a closure
-`backward(dy, wanted)` that gives an array or None for each input. The closure may hold the inputs but not the output:
-only the inputs are checked for later writes.
+`backward(dy, wanted)` that gives a new array or None for each input. The closure may hold the inputs but not the
+output: only the inputs are checked for later writes.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minidl.backend import seam
+from minidl.backend.device import Array
 from minidl.tensor import core, tape
 from minidl.tensor.modes import grad_mode, observer
 from minidl.tensor.primitive import arrays_of, needs_recording, record
@@ -60,7 +61,7 @@ class _FusedRule:
         if not grad_mode.get():
             wanted_at = dict(zip(inputs, wanted, strict=True))
             gradients = self.backward(dy.array, [wanted_at.get(i, False) for i in range(self.count)])
-            return [core.Tensor(gradients[i]) if wanted_at[i] else None for i in inputs]
+            return [_as_gradient(gradients[i], inputs[i]) if wanted_at[i] else None for i in inputs]
 
         # The gradient must itself be differentiable, so run the plain function and differentiate that.
         # Fresh nodes keep the inputs apart, even if one was computed from another.
@@ -68,3 +69,9 @@ class _FusedRule:
         result = self.plain(*(inputs.get(i) for i in range(self.count)))
         y = result[0] if isinstance(result, tuple) else result
         return tape.gradients([tape.seed(y, dy)], list(inputs.values()), retain_graph=True, create_graph=True)
+
+
+def _as_gradient(array: Array, source: Tensor) -> Tensor:
+    gradient = core.Tensor(array)
+    gradient._storage.unclaimed = source.is_leaf and array.flags.c_contiguous
+    return gradient

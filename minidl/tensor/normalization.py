@@ -26,12 +26,15 @@ if TYPE_CHECKING:
 def _standardize(x: Array, *, axes: Shape, eps: float, center: bool, correction: int) -> tuple[Array, Array, Array]:
     xp, count = array_module(x), math.prod(x.shape[axis] for axis in axes)
     mean = sum_over(x, axes=axes) / count
+    mean = mean if center else xp.zeros_like(mean)
+    y = x - mean
     if center:
-        x = x - mean
-        residue = sum_over(x, axes=axes) / count  # what rounding took from a mean that dwarfs the spread
-        x -= residue
-    var = sum_over(x * x, axes=axes) / (count - correction)
-    return x / xp.sqrt(var + eps), mean + residue if center else xp.zeros_like(mean), var
+        residue = sum_over(y, axes=axes) / count  # what rounding took from a mean that dwarfs the spread
+        y -= residue
+        mean += residue
+    var = sum_over(y * y, axes=axes) / (count - correction)
+    y /= xp.sqrt(var + eps)
+    return y, mean, var
 
 
 @_standardize.gradient("x")
@@ -39,9 +42,10 @@ def _(dy: Tensor, y: Tensor, x: Tensor, var: Tensor, axes: Shape, eps: float, ce
     divisor = x.numel() // max(var.numel(), 1) - correction
     if is_grad_enabled():  # the saved variance is a constant, but higher derivatives need it as a function of x
         var = x.var(axes, keepdim=True, correction=correction) if center else (x * x).sum(axes, True) / divisor
-    direct = dy - dy.mean(axes, keepdim=True) if center else dy
-    through_variance = y * ((dy * y).sum(axes, keepdim=True) / divisor)
-    return (direct - through_variance) / (var + eps).sqrt()
+    dx = dy - y * ((dy * y).sum(axes, keepdim=True) / divisor)  # directly, and through the variance
+    if center:
+        dx = dx - dy.mean(axes, keepdim=True)  # through the mean
+    return dx / (var + eps).sqrt()
 
 
 @fusable
@@ -85,5 +89,5 @@ def apply_statistics(
 
 def _finish(y: Tensor, bias: Tensor | None, x: Tensor, relu: bool, pool: bool) -> Tensor:
     y = (y if bias is None else y + bias).to(x.dtype)
-    y = y.relu() if relu else y
-    return max_pool(y, window=Window(size=(2, 2), stride=(2, 2))) if pool else y
+    y = max_pool(y, window=Window(size=(2, 2), stride=(2, 2))) if pool else y
+    return y.relu() if relu else y  # the two commute, and pooling first leaves a quarter to do

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from minidl.backend.device import Array, array_module
+from minidl.backend.device import Array, array_module, masked
 from minidl.tensor import core
 from minidl.tensor.arguments import Shape
 from minidl.tensor.fused import fusable
@@ -50,7 +50,17 @@ def _first_max(cells: Array) -> tuple[Array, Array]:
 
 @_first_max.gradient("cells")
 def _(dy: Tensor, winners: Tensor) -> Tensor:
-    return dy.where(winners, 0)
+    return _keep(dy, winners)
+
+
+@primitive()
+def _keep(x: Array, mask: Array) -> Array:
+    return masked(x, mask)
+
+
+@_keep.gradient("x")
+def _(dy: Tensor, mask: Tensor) -> Tensor:
+    return _keep(dy, mask)
 
 
 @fusable

@@ -27,6 +27,7 @@ class Storage:
     """What the tensors that look at one piece of memory have in common."""
 
     version = 0
+    unclaimed = False  # true of a gradient that a kernel made for one leaf, which can keep it without a copy
     row_major = True  # false if a kernel chose another order in memory, which users must never notice
     has_copies = False  # whether a view of it ever had to copy
     sharers: weakref.WeakValueDictionary[int, Tensor] | None = None  # made on first need: most memory has one tensor

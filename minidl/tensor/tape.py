@@ -65,7 +65,8 @@ def walk_backward(
     visited, pending = set(order), dict[Node, "Tensor"]()
 
     def send(node: Node, gradient: Tensor) -> Tensor:
-        gradient = gradient.sum_to_size(node.shape).to(node.dtype)  # undo broadcasting and promotion, for all ops
+        if gradient.array.shape != node.shape or gradient.array.dtype != node.dtype:
+            gradient = gradient.sum_to_size(node.shape).to(node.dtype)  # undo broadcasting and promotion, for all ops
         pending[node] = pending[node] + gradient if node in pending else gradient
         return gradient
 

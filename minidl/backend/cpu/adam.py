@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.cpu.compiler import Doubles, Ints, Loop
-from minidl.backend.cpu.layout import are_float32
-from minidl.backend.cpu.team import parts_for, run, share_of
-from minidl.backend.cpu.vectors import LANES, floats_at, load, sqrt, store
+from minidl.backend.cpu.layout import FLOAT32
+from minidl.backend.cpu.team import address_of, parts_for, run, share_of
+from minidl.backend.cpu.vectors import LANES, floats_at, if_at_most, load, sqrt, store
 from minidl.backend.seam import fast
+
+# A dead unit's average would decay into subnormal numbers and stay there, and arithmetic on those is very slow.
+_NEGLIGIBLE = 1e-30
 
 
 @Loop
@@ -34,16 +37,19 @@ def _update(part: int, parts: int, table: Ints, count: int, steps: Doubles, sett
             if decay:
                 grad += decay * weight
             mean += (1 - beta1) * (grad - mean)
+            mean = if_at_most(mean, _NEGLIGIBLE, if_at_most(-_NEGLIGIBLE, mean, 0, mean), mean)
             square += (1 - beta2) * (grad * grad - square)
             store(m, j, stop - j, mean)
             store(v, j, stop - j, square)
             store(w, j, stop - j, shrink * weight - rate * mean / (sqrt(square) + floor))
 
 
-def _accepts(*arrays: list[np.ndarray], lr: Any, skip: Any = None, **settings: Any) -> bool:
-    rows = list(zip(*arrays[:4], strict=True))
-    plain = all(x.flags.carray and x.size == row[0].size for row in rows for x in row)
-    return skip is None and isinstance(lr, int | float) and plain and all(are_float32(*row) for row in rows)
+def _accepts(*arrays: list[np.ndarray], skip: Any = None, **settings: Any) -> bool:
+    """`carray` is true of a row-major, aligned and writable array."""
+    sizes = [w.size for w in arrays[0]]
+    return skip is None and all(
+        [x.size for x in each if x.dtype == FLOAT32 and x.flags.carray] == sizes for each in arrays[:4]
+    )
 
 
 @fast("adam_update", "cpu", _accepts)
@@ -65,7 +71,7 @@ def _adam_update(
     for step, count in zip(steps, counts, strict=True):
         step[()] = count
     rows = zip(weights, grads, means, squares, strict=True)
-    table = np.array([[row[0].size, *(x.ctypes.data for x in row)] for row in rows])
+    table = np.array([[row[0].size, *map(address_of, row)] for row in rows])
     decays = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
     settings, size = np.array([lr, *betas, eps, *decays], np.float64), sum(w.size for w in weights)
     run(_update, parts_for(4 * size, size), table, len(table), np.array(counts), settings, eps_first)

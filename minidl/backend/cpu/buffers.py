@@ -1,81 +1,72 @@
 """Memory for the kernels' results. Large blocks are reused, because fresh ones cost a page fault every 4 KB."""
 
-import collections
+import functools
 import math
-import os
 import sys
-import threading
-import weakref
 
 import numpy as np
 
 _SMALLEST_POOLED = 64 * 1024  # bytes; malloc reuses smaller blocks well
-_MOST_IDLE = 2 * 1024**3  # bytes that may wait for reuse
-_SLACK = 1.25  # the pool holds at most this many times the most that was ever in use at once
+_CAP = 4 * 1024**3  # bytes; what is needed beyond this goes back to the system after each use
+_SLACK = 1.5  # the pool holds at most this many times the most that was ever in use at once
+_LEAST_PEAK = 16 * 1024**2  # bytes; a small step needs more slack, and can afford it
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.memory = np.empty(size + 64, np.uint8)
+        self.start = -self.memory.ctypes.data % 64  # a vector that straddles two cache lines costs double
+        self.size = size
+        self.references_when_idle = sys.getrefcount(self.memory)
+
+    def is_idle(self) -> bool:
+        """Every array made from the block, and every view of one, holds a reference to `memory`."""
+        return sys.getrefcount(self.memory) == self.references_when_idle
 
 
 class Pool:
-    """Hands out aligned float32 arrays, and takes the memory back when the last view of one is gone."""
+    """Hands out aligned float32 arrays, and uses the memory again once the last view of one is gone."""
 
-    def __init__(self, most_idle: int = _MOST_IDLE) -> None:
-        self.most_idle = most_idle
-        self.idle: dict[int, list[memoryview]] = {}  # by size, the size that has waited longest first
-        self.lent: dict[int, tuple[weakref.ref[np.ndarray], memoryview]] = {}
-        self.returned: collections.deque[memoryview] = collections.deque()
-        self.idle_bytes = self.lent_bytes = self.peak_bytes = 0
-        self.lock = threading.Lock()
+    def __init__(self, cap: int = _CAP) -> None:
+        self.cap, self.peak = cap, _LEAST_PEAK
+        self.blocks: dict[int, list[_Block]] = {}  # by size, with the size that last ran short at the end
 
     def empty(self, *shape: int) -> np.ndarray:
-        count = math.prod(shape)
-        if 4 * count < _SMALLEST_POOLED:
+        size = _block_size(shape)
+        if size < _SMALLEST_POOLED:
             return np.empty(shape, np.float32)
-        step = 1 << ((4 * count).bit_length() - 4)  # eight sizes to a doubling, so that similar shapes share blocks
-        with self.lock:
-            block = self._take(-(-4 * count // step) * step)
-        owner = np.frombuffer(block, np.float32, count)  # every view has `owner` as its base, and so keeps it alive
-        watcher = weakref.ref(owner, self._give_back)
-        self.lent[id(watcher)] = watcher, block
-        return owner.reshape(shape)
+        for block in self.blocks.get(size, ()):
+            if block.is_idle():
+                array = np.ndarray(shape, np.float32, block.memory, block.start)
+                if sys.getrefcount(block.memory) == block.references_when_idle + 1:  # or another thread took it too
+                    return array
+        block = _Block(size)
+        array = np.ndarray(shape, np.float32, block.memory, block.start)
+        self._admit(block)
+        return array
 
-    def _take(self, size: int) -> memoryview:
-        self._shelve()
-        self.lent_bytes += size
-        self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
-        if size in self.idle:
-            return self._remove(size)
-        self._trim(_SLACK * self.peak_bytes - self.lent_bytes)
-        raw = np.empty(size + 64, np.uint8)
-        return raw[-raw.ctypes.data % 64 :][:size].data
+    def _admit(self, new: _Block) -> None:
+        self.blocks[new.size] = [*self.blocks.pop(new.size, ()), new]
+        blocks = self.all_blocks()
+        idle, busy = [block for block in blocks if block.is_idle()], [block for block in blocks if not block.is_idle()]
+        self.peak = max(self.peak, sum(block.size for block in busy))
+        excess = sum(block.size for block in blocks) - min(self.cap, _SLACK * self.peak)
+        for block in [*idle, new]:
+            if excess > 0:
+                self.blocks[block.size] = [other for other in self.blocks.get(block.size, ()) if other is not block]
+                excess -= block.size
 
-    def _give_back(self, watcher: weakref.ref[np.ndarray]) -> None:
-        self.returned.append(self.lent.pop(id(watcher))[1])
-        if self.lock.acquire(blocking=False):  # the collector can call this from inside `_take`
-            try:
-                self._shelve()
-            finally:
-                self.lock.release()
+    def all_blocks(self) -> list[_Block]:
+        return [block for blocks in list(self.blocks.values()) for block in blocks]
 
-    def _shelve(self) -> None:
-        while self.returned:
-            block = self.returned.pop()
-            self.idle[len(block)] = [*self.idle.pop(len(block), ()), block]
-            self.lent_bytes -= len(block)
-            self.idle_bytes += len(block)
-        self._trim(self.most_idle)
 
-    def _trim(self, limit: float) -> None:
-        while self.idle and self.idle_bytes > limit:
-            self._remove(next(iter(self.idle)))
-
-    def _remove(self, size: int) -> memoryview:
-        block = self.idle[size].pop()  # the last one returned is likeliest to be in the cache
-        if not self.idle[size]:
-            del self.idle[size]
-        self.idle_bytes -= size
-        return block
+@functools.lru_cache(1024)
+def _block_size(shape: tuple[int, ...]) -> int:
+    """In bytes, rounded up to one of eight sizes in each doubling, so that similar shapes share blocks."""
+    size = 4 * math.prod(shape)
+    step = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // step) * step
 
 
 _pool = Pool()
 empty = _pool.empty
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=lambda: setattr(_pool, "lock", threading.Lock()))

@@ -35,6 +35,10 @@ class Loop:
         self.function = function
 
     @functools.cached_property
+    def address(self) -> int:
+        return self.compiled.address
+
+    @functools.cached_property
     def compiled(self) -> Any:
         """Numba's CFunc, which has the code's `address` and a `ctypes` wrapper."""
         parameters = inspect.signature(self.function).parameters.values()

@@ -97,10 +97,9 @@ def _forward(x: np.ndarray, w: np.ndarray, *, window: Any, groups: int) -> np.nd
 def _weight_gradient(x: np.ndarray, g: np.ndarray, *, window: Any, groups: int) -> np.ndarray:
     g = channels_last(g)
     if _suits_winograd(window, groups, (x.shape[1], g.shape[3]), g.shape):
-        dw = winograd.weight_gradient(channels_last(x), g, window.padding)
-    else:
-        dw = empty(*window.size, x.shape[1] // groups, g.shape[3])
-        _product(_input_patches(x, window, groups).transpose(0, 4, 5, 6, 1, 2, 3), g.reshape(-1, g.shape[3]), dw)
+        return winograd.weight_gradient(channels_last(x), g, window.padding)
+    dw = empty(*window.size, x.shape[1] // groups, g.shape[3])
+    _product(_input_patches(x, window, groups).transpose(0, 4, 5, 6, 1, 2, 3), g.reshape(-1, g.shape[3]), dw)
     return dw.transpose(3, 2, 0, 1)
 
 
@@ -108,9 +107,8 @@ def _weight_gradient(x: np.ndarray, g: np.ndarray, *, window: Any, groups: int) 
 def _input_gradient(g: np.ndarray, w: np.ndarray, *, window: Any, groups: int, shape: tuple[int, ...]) -> np.ndarray:
     """A convolution of g with the flipped filter. With a stride, each phase of the input meets its own taps."""
     g, dx_shape = channels_last(g), (shape[0], *shape[2:], shape[1])
-    taps = w.reshape(groups, -1, *w.shape[1:]).transpose(3, 4, 1, 0, 2)[
-        ::-1, ::-1
-    ]  # (kH, kW, K / groups, groups, C / groups)
+    # (kH, kW, K / groups, groups, C / groups)
+    taps = w.reshape(groups, -1, *w.shape[1:]).transpose(3, 4, 1, 0, 2)[::-1, ::-1]
     if _suits_winograd(window, groups, w.shape[:2], dx_shape):
         return channels_first(winograd.convolve(g, taps[:, :, :, 0], (2 - window.padding[0], 2 - window.padding[1])))
 

@@ -6,6 +6,7 @@ So this loop is also direct convolution, and with the tables swapped, its weight
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -28,8 +29,11 @@ from minidl.backend.cpu.vectors import (
     store,
     zero_vector,
 )
+from minidl.backend.threads import get_num_threads
 
-MOST_ROWS, MOST_DEPTH = 384, 256  # a block of `a` that stays in the second-level cache
+Shape = tuple[int, ...]
+
+_MOST_ROWS, MOST_DEPTH = 384, 256  # a block of `a` that stays in the second-level cache
 _WIDEST = 64 if HAS_AVX512 else LANES  # six rows of this many sums must fit in registers
 _PANEL = MOST_DEPTH * _WIDEST
 _BY_ROWS, _BY_COLUMNS, _BY_DEPTH = range(3)
@@ -168,9 +172,9 @@ def _contract(
     n_start, n_stop = share_of((width + LANES - 1) // LANES, part, parts) if split == _BY_COLUMNS else (0, width)
     n_start, n_stop = n_start * LANES, min(n_stop * LANES, width)
 
-    rows, places, columns = stack_ints(MOST_ROWS), stack_ints(MOST_ROWS), stack_ints(MOST_DEPTH)
-    for m in range(m_start, m_stop, MOST_ROWS):
-        tall = min(MOST_ROWS, m_stop - m)
+    rows, places, columns = stack_ints(_MOST_ROWS), stack_ints(_MOST_ROWS), stack_ints(MOST_DEPTH)
+    for m in range(m_start, m_stop, _MOST_ROWS):
+        tall = min(_MOST_ROWS, m_stop - m)
         _fill_offsets(rows, m, tall, at(shape, 1), at(a_steps, 1))
         _fill_offsets(places, m, tall, at(shape, 1), at(c_steps, 1))
         for k in range(k_start, k_stop, MOST_DEPTH):
@@ -183,25 +187,33 @@ def _contract(
                 call(block, operands + (tall, deep, n_stop - n_start, 1 if k > k_start else 0))  # noqa: RUF005
 
 
+@functools.lru_cache(1024)
+def _plan(shape: Shape, strides: Shape, c_shape: Shape, channelwise: bool, threads: int) -> tuple[int, int, np.ndarray]:
+    """Into how many parts to cut a contraction and along what, and its plan. `strides` are those of a, b and c."""
+    height, depth, width = math.prod(shape[1:4]), math.prod(shape[4:]), c_shape[4]
+    parts = parts_for(shape[0] * height * depth * max(width, LANES) // 32, most=min(threads, max(height, depth)))
+    steps, split = [stride // 4 for stride in strides], _BY_ROWS
+    if parts > 1 and depth > 4 * max(height, width):  # a weight gradient: each part sums its own samples
+        steps[10:], split = [math.prod(c_shape[axis + 1 :]) for axis in range(5)], _BY_DEPTH
+    elif width >= max(height if steps[9] != 1 else 4 * height, parts * _WIDEST) and not channelwise:
+        split = _BY_COLUMNS  # otherwise every part would pack all of b, which costs most when b is transposed
+    return parts, split, np.array([*shape, *steps])
+
+
 def contract(a: np.ndarray, b: np.ndarray, c: np.ndarray, *, channelwise: bool = False) -> None:
     """c[g, m0, m1, m2, n] = sum over k of a[g, m0, m1, m2, k0, k1, k2] * b[g, k, n], with k = (k0, k1, k2) flattened.
 
     `a` may have any strides. b needs unit stride along k or n, and c along n. If `channelwise`, column n reads `a`
     n places further on in memory.
     """
-    (groups, depth, width), height = b.shape, math.prod(a.shape[1:4])
-    parts = parts_for(groups * height * depth * max(width, LANES) // 32, most=max(height, depth))
-    split, target, apart = _BY_ROWS, c, 0
-    if parts > 1 and depth > 4 * max(height, width):  # a weight gradient: each part sums its own samples
-        partial = empty(parts, *c.shape)
-        split, target, apart = _BY_DEPTH, partial[0], c.size
-    elif width > max(height, parts * _WIDEST - 1) and not channelwise:
-        split = _BY_COLUMNS
-    steps = [stride // 4 for stride in a.strides + b.strides + target.strides]
-    block = _channelwise_block if channelwise else multiply_block
-    run(_contract, parts, block.compiled.address, a, b, target, np.array([*a.shape, *steps]), width, split, apart)
-    if apart:
-        partial.sum(0, out=c)
+    parts, split, plan = _plan(a.shape, a.strides + b.strides + c.strides, c.shape, channelwise, get_num_threads())
+    block = (_channelwise_block if channelwise else multiply_block).address
+    if split == _BY_DEPTH:
+        shares = empty(parts, *c.shape)
+        run(_contract, parts, block, a, b, shares, plan, c.shape[4], split, c.size)
+        shares.sum(0, out=c)
+    else:
+        run(_contract, parts, block, a, b, c, plan, c.shape[4], split, 0)
 
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -12,13 +12,14 @@ from minidl.backend.cpu.team import parts_for, run, share_of
 from minidl.backend.cpu.vectors import LANES, at, interleave, load, splat, stack_floats, store
 from minidl.backend.seam import fast
 
+FLOAT32 = np.dtype(np.float32)
 _BLOCK = LANES * LANES
 _WORTH_A_LOOP = 8192  # values; NumPy copies fewer in the time that it takes to start one
 
 
 def are_float32(*arrays: np.ndarray | None) -> bool:
     """Whether loops can read all of these that are given. Unaligned or empty arrays are left to the reference."""
-    return all(x is None or (x.dtype == np.float32 and x.size > 0 and x.flags.aligned) for x in arrays)
+    return not [x for x in arrays if x is not None and not (x.dtype == FLOAT32 and x.size and x.flags.aligned)]
 
 
 @helper

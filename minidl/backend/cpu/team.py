@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import struct
 import sys
 import threading
 from typing import Any
@@ -27,6 +28,9 @@ _IDLE_CHECKS = 4000  # a millisecond or two, which bridges the Python between on
 _WORK_FOR_A_THREAD = 25_000  # in values moved; less is not worth handing over
 
 _yield_cpu = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+_POST = [struct.Struct(f"{2 + count}q").pack_into for count in range(_MOST_ARGUMENTS + 1)]
+_HEADER = object.__basicsize__
+_word_at = ctypes.c_int64.from_address
 _I64 = ir.IntType(64)
 
 
@@ -90,17 +94,15 @@ class _Team:
         self.in_use = threading.Lock()
         self.workers: list[tuple[threading.Thread, threading.Event]] = []
 
-    def run(self, words: list[Any], parts: int, helpers: int) -> None:
-        work = _work.compiled.ctypes
-        while len(self.workers) < helpers:
+    def wake(self, count: int) -> None:
+        while len(self.workers) < count:
             awake = threading.Event()
-            self.workers.append((threading.Thread(target=self._serve, args=(work, awake), daemon=True), awake))
-            self.workers[-1][0].start()
-        for _, awake in self.workers[:helpers]:
+            thread = threading.Thread(target=self._serve, args=(_work.compiled.ctypes, awake), daemon=True)
+            thread.start()
+            self.workers.append((thread, awake))
+        for _, awake in self.workers[:count]:
             if not awake.is_set():
                 awake.set()
-        self.board[_FUNCTION : _FUNCTION + len(words)] = words
-        work(self.board, parts)
 
     def _serve(self, work: Any, awake: threading.Event) -> None:
         while not self.board[_CLOSED]:
@@ -127,14 +129,20 @@ def parts_for(work: int, most: int) -> int:
     return max(1, min(get_num_threads(), most, work // _WORK_FOR_A_THREAD))
 
 
+def address_of(array: np.ndarray) -> int:
+    """`array.ctypes.data`, ten times faster. In NumPy's C struct, this pointer follows Python's object header."""
+    return _word_at(id(array) + _HEADER).value
+
+
 def run(loop: Loop, parts: int, *arguments: np.ndarray | int | None) -> None:
     """Call `loop(part, parts, *arguments)` for each part. An array is passed as a pointer to its first value."""
-    words = [loop.compiled.address, parts, *(x.ctypes.data if type(x) is np.ndarray else x or 0 for x in arguments)]
-    if _team.in_use.locked():  # by another of the user's threads
-        _Team().run(words, parts, helpers=0)
-        return
-    with _team.in_use:
-        _team.run(words, parts, helpers=parts - 1)
+    words = [_word_at(id(x) + _HEADER).value if type(x) is np.ndarray else x or 0 for x in arguments]  # address_of
+    team = _Team() if _team.in_use.locked() else _team  # if another of the user's threads has the workers, go alone
+    with team.in_use:
+        if parts > 1 and team is _team:
+            team.wake(parts - 1)
+        _POST[len(words)](team.board, 8 * _FUNCTION, loop.address, parts, *words)
+        _work.compiled.ctypes(team.board, parts)
 
 
 @inline

@@ -22,6 +22,11 @@ HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f")) and not numba.
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
+def whole_vectors(count: int) -> int:
+    """`count` rounded up to a multiple of LANES."""
+    return -(-count // LANES) * LANES
+
+
 class VectorType(types.Type):
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes

@@ -108,30 +108,32 @@ def test_varying_shapes_do_not_grow_the_pool():
 
     pool = Pool()
     for rows in np.random.default_rng(0).integers(20, 1000, 500):
-        pool.empty(int(rows), 1000)
-    assert pool.lent_bytes == 0
-    assert pool.idle_bytes < 1.5 * 4 * 1000 * 1000
+        pool.empty(int(rows), 10_000)
+    assert sum(block.size for block in pool.all_blocks()) < 2 * 4 * 1000 * 10_000
 
 
 def test_the_pool_keeps_to_its_cap():
     from minidl.backend.cpu.buffers import Pool
 
-    pool = Pool(most_idle=2**20)
+    pool = Pool(cap=2**20)
     arrays = [pool.empty(2**16) for _ in range(10)]
-    del arrays
-    assert pool.idle_bytes == 2**20
+    assert len({array.ctypes.data for array in arrays}) == 10
+    assert sum(block.size for block in pool.all_blocks()) == 2**20
 
 
 def test_steps_return_their_memory_without_the_cycle_collector():
     from minidl.backend.cpu.buffers import _pool
 
+    def lent():
+        return sum(block.size for block in _pool.all_blocks() if not block.is_idle())
+
     gradient_bytes()
     gc.collect()
     gc.disable()
     try:
-        before = _pool.lent_bytes
+        before = lent()
         gradient_bytes()
-        assert _pool.lent_bytes == before
+        assert lent() == before
     finally:
         gc.enable()
 
