@@ -287,18 +287,29 @@ def _(dy: Tensor) -> Tensor:
 
 
 @primitive()
+def keep(x: Array, mask: Array) -> Array:
+    """x where `mask` holds, otherwise 0."""
+    return masked(x, mask)
+
+
+@keep.gradient("x")
+def _(dy: Tensor, mask: Tensor) -> Tensor:
+    return keep(dy, mask)
+
+
+@primitive()
 def _where(condition: Array, a: Array, b: Array) -> Array:
     return array_module(a).where(condition, a, b)
 
 
 @_where.gradient("a")
 def _(dy: Tensor, condition: Tensor) -> Tensor:
-    return where(condition, dy, 0)
+    return keep(dy, condition)
 
 
 @_where.gradient("b")
 def _(dy: Tensor, condition: Tensor) -> Tensor:
-    return where(condition, 0, dy)
+    return keep(dy, ~condition)
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
@@ -339,10 +350,10 @@ def minimum(a: Array, b: Array) -> Array:
 @maximum.gradient("a")
 @minimum.gradient("b")
 def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return where(a < b, 0, where(a == b, dy / 2, dy))
+    return keep(where(a == b, dy / 2, dy), ~(a < b))
 
 
 @maximum.gradient("b")
 @minimum.gradient("a")
 def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return where(a > b, 0, where(a == b, dy / 2, dy))
+    return keep(where(a == b, dy / 2, dy), ~(a > b))

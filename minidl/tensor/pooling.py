@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from minidl.backend.device import Array, array_module, masked
+from minidl.backend.device import Array, array_module
 from minidl.tensor import core
 from minidl.tensor.arguments import Shape
+from minidl.tensor.elementwise import keep
 from minidl.tensor.fused import fusable
 from minidl.tensor.primitive import primitive
 from minidl.tensor.windows import Window, fold, unfold
@@ -50,17 +51,7 @@ def _first_max(cells: Array) -> tuple[Array, Array]:
 
 @_first_max.gradient("cells")
 def _(dy: Tensor, winners: Tensor) -> Tensor:
-    return _keep(dy, winners)
-
-
-@primitive()
-def _keep(x: Array, mask: Array) -> Array:
-    return masked(x, mask)
-
-
-@_keep.gradient("x")
-def _(dy: Tensor, mask: Tensor) -> Tensor:
-    return _keep(dy, mask)
+    return keep(dy, winners)
 
 
 @fusable

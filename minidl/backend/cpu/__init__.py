@@ -7,6 +7,6 @@
 Loops take bare pointers and check no bounds, so each kernel's `accepts` and its Python half must.
 """
 
-from minidl.backend.cpu import adam, convolution, losses, normalization, pointwise, pooling, products
+from minidl.backend.cpu import adam, convolution, losses, normalization, pointwise, pooling, products, reductions
 
-__all__ = ["adam", "convolution", "losses", "normalization", "pointwise", "pooling", "products"]
+__all__ = ["adam", "convolution", "losses", "normalization", "pointwise", "pooling", "products", "reductions"]

@@ -91,7 +91,7 @@ def multiply_block(
     """One block of the product, at most MOST_DEPTH deep. Row m of c starts at places[m]. One of b's steps is 1."""
     panel, n = stack_floats(_PANEL), 0
     while n < width:
-        lanes = min(_WIDEST, 64 if width - n > 48 else 32 if width - n > 16 else 16)
+        lanes = min(_WIDEST, 64 if width - n > 48 else 32 if width - n > 16 else 16 if width - n > 8 else 8)
         if b_across == 1:  # a strip of b is copied into one run, which is then read many times
             for k in range(depth):
                 for j in range(0, lanes, LANES):
@@ -106,8 +106,10 @@ def multiply_block(
             _multiply_panel(zero_vector(64), a, rows, columns, panel, at(c, n), places, size, add)
         elif HAS_AVX512 and lanes == 32:
             _multiply_panel(zero_vector(32), a, rows, columns, panel, at(c, n), places, size, add)
-        else:
+        elif lanes == 16:
             _multiply_panel(zero_vector(16), a, rows, columns, panel, at(c, n), places, size, add)
+        else:
+            _multiply_panel(zero_vector(8), a, rows, columns, panel, at(c, n), places, size, add)
         n += lanes
 
 

@@ -12,6 +12,7 @@ import math
 from typing import NamedTuple
 
 from minidl.backend.cpu.compiler import Doubles, Floats, Loop, inline
+from minidl.backend.cpu.reductions import LONGEST_RUN
 from minidl.backend.cpu.team import share_of
 from minidl.backend.cpu.vectors import (
     LANES,
@@ -27,8 +28,6 @@ from minidl.backend.cpu.vectors import (
     store,
 )
 
-_LONGEST_RUN = 64  # terms of a float32 sum before it is added to a float64 one
-
 
 @Loop
 def moments(part: int, parts: int, x: Floats, sets: int, pixels: int, channels: int, sums: Doubles, wide: int) -> None:
@@ -40,10 +39,10 @@ def moments(part: int, parts: int, x: Floats, sets: int, pixels: int, channels: 
     start, stop = (0, pixels) if sets > 1 else share_of(pixels, part, parts)
     for n in range(first, last):
         image, block = at(x, n * pixels * channels), at(sums, (n if sets > 1 else part) * 2 * wide)
-        for run in range(start, stop, _LONGEST_RUN):
+        for run in range(start, stop, LONGEST_RUN):
             for c in range(0, channels, LANES):
                 pivot, total, squares = load(image, c, channels - c), splat(0), splat(0)
-                for pixel in range(run, min(run + _LONGEST_RUN, stop)):
+                for pixel in range(run, min(run + LONGEST_RUN, stop)):
                     d = load(image, pixel * channels + c, channels - c) - pivot
                     total, squares = total + d, squares + d * d
                 add_to_doubles(block, c, total)
@@ -112,9 +111,9 @@ def passes(side: int, elementwise: bool) -> Passes:
         start, stop = share_of(sets * rows_per_set, part, parts)
         for row in range(start, stop):
             n, top = row // rows_per_set, row % rows_per_set * side * steps[0]
-            for c in range(0, channels, LANES):
-                own, count = _three(terms, n, channels, c), channels - c
-                for j in range(width):
+            for j in range(width):
+                for c in range(0, channels, LANES):
+                    own, count = _three(terms, n, channels, c), channels - c
                     corner = top + j * side * channels + c
                     z = _site(at(x, n * size), affine, size, corner, steps, count, own, (side, elementwise))[0]
                     store(y, (row * width + j) * channels + c, count, if_at_most(z, floor, 0, z))
@@ -190,13 +189,10 @@ def passes(side: int, elementwise: bool) -> Passes:
         for row in range(start, stop):
             n, top = row // rows_per_set, row % rows_per_set * side * steps[0]
             image, target = at(x, n * size), at(dx, n * size)
-            for c in range(0, channels, LANES):
-                own, (direct, spread, offset), count = (
-                    _three(terms, n, channels, c),
-                    _three(slopes, n, channels, c),
-                    channels - c,
-                )
-                for j in range(width):
+            for j in range(width):
+                for c in range(0, channels, LANES):
+                    own, count = _three(terms, n, channels, c), channels - c
+                    direct, spread, offset = _three(slopes, n, channels, c)
                     corner = top + j * side * channels + c
                     z, winner, _ = _site(image, affine, size, corner, steps, count, own, (side, elementwise))
                     dz = if_at_most(z, floor, 0, load(dy, (row * width + j) * channels + c, count)) * direct

@@ -79,7 +79,7 @@ def _plan(*layouts: tuple[Shape, Shape]) -> tuple[Shape, Shape, tuple[bool, ...]
         if merged and merged[-1][1:] == [step * length for step in own]:
             length *= merged.pop()[0]
         merged.append([length, *own])
-    if len(merged) > 3 or merged[-1][0] < 8:
+    if len(merged) > 3 or merged[-1][0] < 4:
         return None
     return (
         order,

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from minidl.backend.cpu.buffers import empty
 from minidl.backend.cpu.compiler import Floats, Loop
 from minidl.backend.cpu.gemm import matmul
 from minidl.backend.cpu.layout import are_float32, row_major
+from minidl.backend.cpu.reductions import sum_rows
 from minidl.backend.cpu.team import parts_for, run, share_of
-from minidl.backend.cpu.vectors import LANES, load, splat, store
+from minidl.backend.cpu.vectors import LANES, load, store
 from minidl.backend.seam import fast
 from minidl.backend.threads import get_num_threads
 
@@ -56,21 +56,6 @@ def _add_to_rows(part: int, parts: int, y: Floats, bias: Floats, rows: int, widt
             store(y, row + j, width - j, load(y, row + j, width - j) + load(bias, j, width - j))
 
 
-@Loop
-def _sum_rows(part: int, parts: int, x: Floats, sums: Floats, rows: int, width: int) -> None:
-    for j in range(0, width, LANES):
-        total = splat(0)
-        for row in range(rows):
-            total += load(x, row * width + j, width - j)
-        store(sums, j, width - j, total)
-
-
-def _column_sums(x: np.ndarray) -> np.ndarray:
-    sums = empty(x.shape[1])
-    run(_sum_rows, 1, row_major(x), sums, *x.shape)
-    return sums
-
-
 def _accepts_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> bool:
     return (
         x.ndim == weight.ndim == 2 and are_float32(x, weight, bias) and (bias is None or bias.shape == weight.shape[:1])
@@ -81,7 +66,7 @@ def _accepts_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) 
 def _linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> tuple[np.ndarray, Callable[..., Any]]:
     def backward(dy: np.ndarray, wanted: Sequence[bool]) -> tuple[np.ndarray | None, ...]:
         dx = matmul(dy, weight) if wanted[0] else None
-        return dx, matmul(dy.T, x) if wanted[1] else None, _column_sums(dy) if wanted[2] else None
+        return dx, matmul(dy.T, x) if wanted[1] else None, sum_rows(row_major(dy)[None])[0] if wanted[2] else None
 
     y = matmul(x, weight.T)
     if bias is not None:

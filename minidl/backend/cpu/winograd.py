@@ -74,8 +74,8 @@ def _filter_plane(inputs: int, outputs: int) -> int:
 def _run(x: np.ndarray, y: np.ndarray, u: np.ndarray | None, padding: tuple[int, int]) -> np.ndarray:
     inputs, outputs, tiles = x.shape[3], y.shape[3], count_tiles(y.shape)
     parts, widths = parts_for(tiles * inputs * outputs, most=tiles), (whole_vectors(inputs), whole_vectors(outputs))
-    # Few channels: as many tiles as stay in the cache. Many: enough to pay for reading all the filters again.
-    chunk = min(max(3072 // sum(widths), sum(widths) // 2), MOST_DEPTH) // 6 * 6
+    # Few enough tiles to stay in the cache, yet enough to pay for reading all the filters again.
+    chunk = min(max(96, sum(widths) // 2), MOST_DEPTH) // 6 * 6
     planes = chunk * sum(widths) + LANES, _filter_plane(inputs, outputs)
     filters = empty(parts, 36, planes[1]) if u is None else u
     plan = np.array([*x.shape, *y.shape, *padding, tiles, chunk, *widths, *planes])

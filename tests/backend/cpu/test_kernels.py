@@ -249,3 +249,25 @@ def test_adam(name, options):
         return minidl.cat([w.detach().flatten() for w in weights]).numpy()
 
     np.testing.assert_allclose(train(minidl.float32), train(minidl.float64), atol=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(40, 3, 17, 19), (1, 70, 23, 23), (700, 50, 1, 1)])
+@pytest.mark.parametrize("axes", [(0, 2, 3), (0,), (2, 3), (2,), (0, 3)])
+def test_sum(axes, shape):
+    has_rows = any(shape[axis] > 1 for axis in axes)
+    check("sum_over" * has_rows, lambda x: x.sum(axes), [shape], "channels-last")
+
+
+@pytest.mark.parametrize("poison", [0, np.inf, np.nan])
+def test_running_statistics(poison):
+    def statistics(dtype):
+        norm = minidl.nn.BatchNorm1d(5, momentum=0.3).to(dtype)
+        batches = np.random.default_rng(0).normal(size=(3, 7, 5))
+        batches[1, 2, 4] += poison
+        for batch in batches:
+            norm(minidl.tensor(batch, dtype))
+        return minidl.cat([buffer.flatten().double() for buffer in norm.buffers()]).numpy()
+
+    with seam.reference_kernels():
+        exact = statistics(minidl.float64)
+    np.testing.assert_allclose(statistics(minidl.float32), exact, atol=1e-6)
