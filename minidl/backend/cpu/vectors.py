@@ -96,9 +96,19 @@ def load_like(_: Any, pointer: Any, index: Any, count: Any, like: Any) -> Any:
     return like(pointer, types.int64, types.int64, like), _emit_load
 
 
+def _store_some(builder: Any, vector: Any, address: Any, count: Any) -> None:
+    lanes = vector.type.count
+    if HAS_AVX512:
+        operands = [vector, address, _I32(4), _first_lanes(builder, count, lanes)]
+        _call(builder, f"llvm.masked.store.v{lanes}f32.p0", ir.VoidType(), operands)
+        return
+    spare = cgutils.alloca_once_value(builder, vector)  # AVX2's masked store is slower than this, and NEON has none
+    cgutils.raw_memcpy(builder, address, spare, count, 4)
+
+
 @intrinsic
 def store(_: Any, pointer: Any, index: Any, count: Any, value: Any) -> Any:
-    """Write the first `count` lanes of `value` from pointer[index] on."""
+    """Write the first `count` lanes of `value` from pointer[index] on. `count` may not be negative."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer, index, count, vector = arguments
@@ -107,8 +117,7 @@ def store(_: Any, pointer: Any, index: Any, count: Any, value: Any) -> Any:
             with whole:
                 builder.store(vector, address, align=4)
             with partial:
-                operands = [vector, address, _I32(4), _first_lanes(builder, count, lanes)]
-                _call(builder, f"llvm.masked.store.v{lanes}f32.p0", ir.VoidType(), operands)
+                _store_some(builder, vector, address, count)
 
     return types.void(pointer, types.int64, types.int64, value), emit
 
