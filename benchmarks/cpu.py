@@ -121,10 +121,11 @@ def plot(ratios, path):
 
     figure = Figure(figsize=(7, 1 + 0.27 * len(ratios)), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#3274a1"), fmt="%.2f", padding=3)
-    axes.axvline(1, color="black", linewidth=1)
+    bars = axes.barh(list(ratios), list(ratios.values()), color="#2b6590")
+    axes.bar_label(bars, fmt="%.2f", padding=-26, color="white")
+    axes.axvline(1, color="black", linewidth=1, zorder=0)
     axes.set(
-        xlabel="minidl's step time over tuned PyTorch's (lower is faster)", xlim=(0, 1.15 * max(1, *ratios.values()))
+        xlabel="minidl's step time over tuned PyTorch's (lower is faster)", xlim=(0, 1.05 * max(1, *ratios.values()))
     )
     axes.invert_yaxis()
     axes.margins(y=0.02)

@@ -53,7 +53,7 @@ class ModuleList(Module):
         return len(self._names())
 
     def __iter__(self) -> Iterator[Module]:
-        return (getattr(self, name) for name in self._names())
+        return iter([value for value in vars(self).values() if isinstance(value, Module)])
 
     def __getitem__(self, index: int | slice) -> Any:
         return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]

@@ -91,15 +91,18 @@ class Optimizer:
 
     def _state_arrays(self, params: list[Tensor], name: str) -> list[Array]:
         """Each parameter's state of this name, which starts as zeros. "step" is one number; the rest match it."""
+        arrays = []
         for p in params:
-            if name not in self.state[p]:
-                self.state[p][name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
-        if moved := [p for p in params if self.state[p][name].device != p.device]:
-            raise RuntimeError(
-                f"a parameter was moved to {moved[0].device} after this optimizer's first step, and its state was not. "
-                "Call optimizer.load_state_dict(optimizer.state_dict()) after the move."
-            )
-        return [self.state[p][name].array for p in params]
+            state = self.state[p]
+            if name not in state:
+                state[name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
+            if type(state[name].array) is not type(p.array):
+                raise RuntimeError(
+                    f"a parameter was moved to {p.device} after this optimizer's first step, and its state was not. "
+                    "Call optimizer.load_state_dict(optimizer.state_dict()) after the move."
+                )
+            arrays.append(state[name].array)
+        return arrays
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)  # optimizers written for PyTorch call this through super()

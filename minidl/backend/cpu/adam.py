@@ -18,15 +18,16 @@ _NEGLIGIBLE = 1e-30
 
 
 @Loop
-def _update(part: int, parts: int, table: Ints, count: int, steps: Doubles, settings: Doubles, eps_first: int) -> None:
-    """`table` has a row for each parameter: its size, and the addresses of w, g, m and v."""
+def _update(part: int, parts: int, table: Ints, count: int, settings: Doubles, eps_first: int) -> None:
+    """`table` has a row for each parameter: its size, its step count, and the addresses of w, g, m and v."""
     lr, beta1, beta2, eps, decay, shrink = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
     for i in range(count):
-        w, g = floats_at(table[5 * i + 1]), floats_at(table[5 * i + 2])
-        m, v = floats_at(table[5 * i + 3]), floats_at(table[5 * i + 4])
-        root_v_bias = math.sqrt(1 - beta2 ** steps[i])
-        rate, floor = lr * root_v_bias / (1 - beta1 ** steps[i]), eps if eps_first else eps * root_v_bias
-        start, stop = share_of(table[5 * i], part, parts)
+        w, g = floats_at(table[6 * i + 2]), floats_at(table[6 * i + 3])
+        m, v = floats_at(table[6 * i + 4]), floats_at(table[6 * i + 5])
+        step = float(table[6 * i + 1])
+        root_v_bias = math.sqrt(1 - beta2**step)
+        rate, floor = lr * root_v_bias / (1 - beta1**step), eps if eps_first else eps * root_v_bias
+        start, stop = share_of(table[6 * i], part, parts)
         for j in range(start, stop, LANES):
             weight, grad, mean, square = (
                 load(w, j, stop - j),
@@ -67,11 +68,10 @@ def _adam_update(
     decoupled: bool,
     eps_first: bool,
 ) -> None:
-    counts = [step.item() + 1.0 for step in steps]
-    for step, count in zip(steps, counts, strict=True):
-        step[()] = count
-    rows = zip(weights, grads, means, squares, strict=True)
-    table = np.array([[row[0].size, *map(address_of, row)] for row in rows])
+    table: list[int] = []
+    for w, g, m, v, step in zip(weights, grads, means, squares, steps, strict=True):
+        step[()] = count = int(step) + 1
+        table += w.size, count, address_of(w), address_of(g), address_of(m), address_of(v)
     decays = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
-    settings, size = np.array([lr, *betas, eps, *decays], np.float64), sum(w.size for w in weights)
-    run(_update, parts_for(4 * size, size), table, len(table), np.array(counts), settings, eps_first)
+    settings, size = np.array([lr, *betas, eps, *decays], np.float64), sum(table[::6])
+    run(_update, parts_for(4 * size, size), np.array(table), len(weights), settings, eps_first)

@@ -224,8 +224,13 @@ def test_flatten_and_clone_of_channels_last(c, size):
 @given(batch_sizes, channel_counts, st.sampled_from([1, 300]), layouts)
 def test_cross_entropy(n, classes, spread, layout):
     rng = np.random.default_rng(0)
-    labels = minidl.tensor(rng.integers(0, classes, n))
-    check("cross_entropy", lambda x: F.cross_entropy(x, labels), [spread * rng.normal(size=(n, classes))], layout)
+    labels = minidl.tensor(rng.integers(-1, classes, n))
+    check(
+        "cross_entropy",
+        lambda x: F.cross_entropy(x, labels, ignore_index=-1),
+        [spread * rng.normal(size=(n, classes))],
+        layout,
+    )
 
 
 @pytest.mark.parametrize(
