@@ -100,7 +100,7 @@ def _decode(value: Any, arrays: dict[str, np.ndarray], device: Device) -> Any:
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return Tensor(move(arrays[value["tensor"]], device), value["requires_grad"])
+        return Tensor(move(arrays[value["tensor"]], device), requires_grad=value["requires_grad"])
     if "array" in value:
         return arrays[value["array"]]
     if "tuple" in value:

@@ -33,12 +33,14 @@ class Tensor(OpMethods):
     _family: object = None  # see storage.link for these two
     _memory: object = None
 
-    def __init__(self, data: Any, requires_grad: builtins.bool = False) -> None:
-        """Wrap an array without copying it. A list becomes float32."""
-        if type(data) is not np.ndarray:
-            if isinstance(data, int):
-                raise TypeError(f"Tensor({data}) is ambiguous: use minidl.tensor({data}) or minidl.zeros({data})")
-            if isinstance(data, np.ndarray | np.generic):
+    def __init__(self, data: Any, *more_sizes: builtins.int, requires_grad: builtins.bool = False) -> None:
+        """Wrap an array without copying it. A list becomes float32. As in PyTorch, whole numbers are sizes to fill."""
+        if type(data) is not np.ndarray or more_sizes:
+            if isinstance(data, int | Size):
+                data = creation.empty(data, *more_sizes).array
+            elif more_sizes:
+                raise TypeError("Tensor takes data or sizes, not both. Pass requires_grad by keyword.")
+            elif isinstance(data, np.ndarray | np.generic):
                 data = np.asarray(data)
             elif not is_array(data):
                 data = creation.tensor(data, dtypes.get_default_dtype()).array

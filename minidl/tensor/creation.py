@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def _leaf(array: Array, dtype: DTypeLike | None, device: str | None, requires_grad: bool) -> Tensor:
     array = array if dtype is None else array.astype(dtype, copy=False)
-    return core.Tensor(array if device is None else move(array, Device(device)), requires_grad)
+    return core.Tensor(array if device is None else move(array, Device(device)), requires_grad=requires_grad)
 
 
 def _shape(sizes: Sequence[Any], size: Sequence[int] | None) -> Shape:
@@ -44,9 +44,9 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None,
     return _leaf(array, dtype, device, requires_grad)
 
 
-def FloatTensor(data: Any) -> Tensor:
-    """A float32 tensor of the values in a list or array."""
-    return core.Tensor(data).float().clone()
+def FloatTensor(*data: Any) -> Tensor:
+    """A float32 tensor of the values in a list or array; or, given sizes, of zeros."""
+    return core.Tensor(*data).float().clone()
 
 
 def LongTensor(data: Any) -> Tensor:
@@ -102,7 +102,7 @@ def full(
     if isinstance(fill_value, core.Tensor):
         fill_value = np.asarray(fill_value).item()  # refuses a tensor whose gradient would be lost
     dtype = dtype or (get_default_dtype() if isinstance(fill_value, float) else type(fill_value))
-    return core.Tensor(Device(device or CPU).xp.full(shape_of([size]), fill_value, dtype), requires_grad)
+    return core.Tensor(Device(device or CPU).xp.full(shape_of([size]), fill_value, dtype), requires_grad=requires_grad)
 
 
 def zeros(*sizes: Any, size: Sequence[int] | None = None, **options: Any) -> Tensor:
@@ -154,7 +154,9 @@ def eye(
     requires_grad: bool = False,
 ) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; square unless m is given."""
-    return core.Tensor(Device(device or CPU).xp.eye(n, m, dtype=dtype or get_default_dtype()), requires_grad)
+    return core.Tensor(
+        Device(device or CPU).xp.eye(n, m, dtype=dtype or get_default_dtype()), requires_grad=requires_grad
+    )
 
 
 def arange(
