@@ -123,6 +123,18 @@ def store(_: Any, pointer: Any, index: Any, count: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Start loading pointer[index] into the second-level cache, without waiting for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for_reading, locality, of_data = _I32(0), _I32(2), _I32(1)
+        address = builder.bitcast(builder.gep(arguments[0], arguments[1:]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, locality, of_data])
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic
 def add_to_doubles(_: Any, pointer: Any, index: Any, value: Any) -> Any:
     """pointer[index : index + 16] += value, in float64."""
 

@@ -12,7 +12,7 @@ from minidl.backend.cpu.buffers import empty
 from minidl.backend.cpu.compiler import Floats, Ints, Loop, call, helper
 from minidl.backend.cpu.gemm import MOST_DEPTH, multiply_block
 from minidl.backend.cpu.team import parts_for, run, share_of
-from minidl.backend.cpu.vectors import LANES, at, stack_ints, whole_vectors
+from minidl.backend.cpu.vectors import LANES, at, prefetch, stack_ints, whole_vectors
 from minidl.backend.cpu.winograd_transforms import from_filters, from_tiles, to_filters, to_tiles
 
 
@@ -21,6 +21,14 @@ def _fill_steps(table: Ints, step: int) -> Ints:
     for i in range(MOST_DEPTH):
         table[i] = i * step
     return table
+
+
+@helper
+def _prefetch_share(image: Floats, shape: Ints, start: int, count: int, total: int) -> None:
+    """Of `image` cut into `total` equal pieces, ask for `count` from `start` on."""
+    size, per_sample = shape[1] * shape[2] * shape[3], total // shape[0]
+    for place in range(start * size // per_sample, min(start + count, total) * size // per_sample, LANES):
+        prefetch(image, place)
 
 
 @Loop
@@ -49,6 +57,10 @@ def _convolve(
         if for_weights:
             call(transform, (y, y_shape, y_shape, 0, 0, 4, first, count, m, plane))
         for i in range(36):
+            # The products leave the memory bus idle, so each fetches a 36th of what the next transforms will touch.
+            piece = 36 * first + i * count
+            _prefetch_share(x, x_shape, piece + 36 * count, count, 36 * tiles)
+            _prefetch_share(y, y_shape, piece + 36 * count * for_weights, count, 36 * tiles)
             for c in range(0, inputs, MOST_DEPTH):
                 a, b, some = at(v, i * plane + c), at(m, i * plane), min(MOST_DEPTH, inputs - c)
                 filters = at(u, (part * 36 * for_weights + i) * u_plane + c * wide_out)
@@ -75,7 +87,7 @@ def _run(x: np.ndarray, y: np.ndarray, u: np.ndarray | None, padding: tuple[int,
     inputs, outputs, tiles = x.shape[3], y.shape[3], count_tiles(y.shape)
     parts, widths = parts_for(tiles * inputs * outputs, most=tiles), (whole_vectors(inputs), whole_vectors(outputs))
     # Few enough tiles to stay in the cache, yet enough to pay for reading all the filters again.
-    chunk = min(max(96, sum(widths) // 2), MOST_DEPTH) // 6 * 6
+    chunk = min(max(48, sum(widths) // 2), MOST_DEPTH) // 6 * 6
     planes = chunk * sum(widths) + LANES, _filter_plane(inputs, outputs)
     filters = empty(parts, 36, planes[1]) if u is None else u
     plan = np.array([*x.shape, *y.shape, *padding, tiles, chunk, *widths, *planes])
