@@ -24,9 +24,12 @@ from minidl.backend.cpu.vectors import (
     if_equal,
     load,
     multiply_add,
+    prefetch,
     splat,
     store,
 )
+
+_AHEAD = 2048  # values; the processor's own prefetching falls behind these loops' several streams
 
 
 @Loop
@@ -64,6 +67,7 @@ def _site(
     best, best_cell, best_d = splat(0), splat(0), splat(0)
     for cell in range(side * side):
         place = corner + cell // side * steps[0] + cell % side * steps[1]
+        prefetch(x, place + _AHEAD)
         d = load(x, place, count) - center
         z = multiply_add(d, scale, shift)
         if elementwise:
@@ -150,9 +154,9 @@ def passes(side: int, elementwise: bool) -> Passes:
                         z, winner, d = _site(
                             at(x, n * size), affine, size, corner, steps, count, own, (side, elementwise)
                         )
-                        dz = if_at_most(
-                            z, floor, 0, load(dy, ((n * rows_per_set + row) * width + j) * channels + c, count)
-                        )
+                        output = ((n * rows_per_set + row) * width + j) * channels + c
+                        prefetch(dy, output + _AHEAD)
+                        dz = if_at_most(z, floor, 0, load(dy, output, count))
                         if elementwise:
                             weight, unscaled, into = splat(0), d * own[1] + own[2], at(affine_gradient, part * 2 * size)
                             for cell in range(side * side):
@@ -195,10 +199,13 @@ def passes(side: int, elementwise: bool) -> Passes:
                     direct, spread, offset = _three(slopes, n, channels, c)
                     corner = top + j * side * channels + c
                     z, winner, _ = _site(image, affine, size, corner, steps, count, own, (side, elementwise))
-                    dz = if_at_most(z, floor, 0, load(dy, (row * width + j) * channels + c, count)) * direct
+                    output = (row * width + j) * channels + c
+                    prefetch(dy, output + _AHEAD)
+                    dz = if_at_most(z, floor, 0, load(dy, output, count)) * direct
                     for cell in range(side * side):
                         place = corner + cell // side * steps[0] + cell % side * steps[1]
                         share = if_equal(winner, cell, dz * load(affine, place, count) if elementwise else dz, 0)
+                        prefetch(target, place + _AHEAD)
                         store(target, place, count, share + (load(image, place, count) - own[0]) * spread + offset)
 
     return Passes(forward, gradient_sums, backward)

@@ -124,7 +124,7 @@ def store(_: Any, pointer: Any, index: Any, count: Any, value: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    """Start loading pointer[index] into the second-level cache, without waiting for it."""
+    """Start loading pointer[index] into the second-level cache, without waiting. Any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         for_reading, locality, of_data = _I32(0), _I32(2), _I32(1)
