@@ -131,3 +131,23 @@ def test_whole_derivatives(device):
     value, product = functional.hvp(lambda x: x[0] ** 2 * x[1], x, x)
     assert (value.item(), product.tolist()) == (2, [8, 2])
     assert gradcheck(lambda x: functional.hessian(lambda x: x.prod().sin(), x, create_graph=True), leaf([1, 2], device))
+
+
+def test_an_output_marked_non_differentiable_stays_off_the_tape():
+    class SquareAndSign(Function):
+        @staticmethod
+        def forward(ctx, x):
+            sign = x.sign()
+            ctx.save_for_backward(x)
+            ctx.mark_non_differentiable(sign)
+            return x * x, sign
+
+        @staticmethod
+        def backward(ctx, dy, _):
+            return dy * 2 * ctx.saved_tensors[0]
+
+    x = tensor([-3.0, 2.0], requires_grad=True)
+    square, sign = SquareAndSign.apply(x)
+    (square * sign).sum().backward()
+    assert not sign.requires_grad
+    assert x.grad.tolist() == [6, 4]
