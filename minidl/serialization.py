@@ -1,11 +1,12 @@
 """Checkpoints, as safetensors files. Nothing is pickled, so loading a file never runs code.
 
-Tensors are stored under their dotted path ("model.0.weight"). The nesting around them is JSON in the file's metadata.
+Tensors are stored under their dotted path ("model.0.weight"). The nesting around them is JSON in the file's metadata,
+beside a checksum, which a file may lack.
 """
 
 import json
 import os
-import uuid
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from minidl.backend.device import CPU, Device, is_array, move
+from minidl.system import replace_file
 from minidl.tensor import Tensor
 
 _FORMAT_VERSION = 1
@@ -29,9 +31,9 @@ def save(obj: Any, f: str | os.PathLike[str] | BinaryIO) -> None:
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_encode(obj, (), arrays))
     metadata = {"format": "pt", "minidl_version": str(_FORMAT_VERSION), "minidl_structure": structure}
-    data = safetensors.numpy.save(arrays, metadata)
+    data = safetensors.numpy.save(arrays, metadata | {"minidl_crc32": _checksum(structure, arrays)})
     if isinstance(f, str | os.PathLike):
-        _replace_file(Path(f), data)
+        replace_file(Path(f), data)
     else:
         f.write(data)
 
@@ -63,6 +65,10 @@ def load(f: str | os.PathLike[str] | BinaryIO, map_location: str | None = None, 
         return {key: Tensor(move(arrays[key], device)) for key in header if key in arrays}
     if metadata["minidl_version"] != str(_FORMAT_VERSION):
         raise ValueError(f"{name} has format version {metadata['minidl_version']}; upgrade minidl to read it")
+    if "minidl_crc32" in metadata and metadata["minidl_crc32"] != _checksum(
+        metadata.get("minidl_structure", ""), arrays
+    ):
+        raise ValueError(f"{name} is damaged: its contents do not match its checksum. Copy it again from its source.")
     try:
         return _decode(json.loads(metadata["minidl_structure"]), arrays, device)
     except (KeyError, TypeError, ValueError) as error:
@@ -108,23 +114,9 @@ def _decode(value: Any, arrays: dict[str, np.ndarray], device: Device) -> Any:
     return dict(_decode(value["dict"], arrays, device))
 
 
-def _replace_file(path: Path, data: bytes) -> None:
-    target = path.resolve()  # write through a link, not over it
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise type(error)(error.errno, f"cannot save {path}: {error.strerror or error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
-    if os.name == "posix":  # the new name is durable only once its folder is
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+def _checksum(structure: str, arrays: dict[str, np.ndarray]) -> str:
+    checksum = zlib.crc32(structure.encode())
+    for key, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{key} {array.dtype.name} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.astype(array.dtype.newbyteorder("<"), copy=False).ravel().data, checksum)
+    return f"{checksum:08x}"

@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "minidl"
 LEVELS = [
-    {"backend"},
+    {"backend", "system"},
     {"tensor"},
     {"autograd", "serialization", "cuda"},
     {"layers", "optim"},

@@ -14,6 +14,7 @@ from minidl.tensor.modes import enable_grad
 
 _MAX_DERIVATIVES = 20_000_000  # a Jacobian of 160 MB
 _SEED = 0x5EED_D1FF  # not a usual one: with the draws that made the inputs, a wrong rule can look right
+_SCALES = (1, -1024, 1024)  # a rule that takes abs(dy), or clips dy, is right for some signs and sizes
 
 
 def gradcheck(
@@ -105,14 +106,16 @@ class _Check:
             )
         rng = np.random.default_rng([_SEED, 0])
         dy = rng.normal(size=self.values.size)
-        gradients = self.backward(dy, list(self.variables.values()))
+        gradients, *scaled = (self.backward(scale * dy, list(self.variables.values())) for scale in _SCALES)
         doubtful = {
-            name: gradient
-            for (name, x), gradient in zip(self.variables.items(), gradients, strict=True)
-            if not (fast_mode and self.agrees_along(rng.normal(size=x.shape), x, dy, gradient))
+            name: [(scale * dy, each) for scale, each in zip(_SCALES, found, strict=True)]
+            for (name, x), *found in zip(self.variables.items(), gradients, *scaled, strict=True)
+            if not (
+                fast_mode and self.is_linear(found) and self.agrees_along(rng.normal(size=x.shape), x, dy, found[0])
+            )
         }
         for comparison in self.comparisons(list(doubtful)):
-            if fault := comparison.fault(dy, doubtful[comparison.name]):
+            if fault := comparison.fault(doubtful[comparison.name]):
                 return fault
         if all(gradient is None for gradient in gradients):
             return "there is nothing to check: no output is computed from the inputs inside the function."
@@ -143,6 +146,13 @@ class _Check:
             return [None] * len(tensors)
         found = grad(outputs, tensors, weights, retain_graph=True, allow_unused=True)
         return [None if gradient is None else _vector([gradient]) for gradient in found]
+
+    def is_linear(self, gradients: list[Any]) -> bool:
+        """Whether the gradients that came of dy times each of the scales are in proportion to those."""
+        pairs = zip(_SCALES, gradients, strict=True)
+        return gradients[0] is None or all(
+            self.tolerance.met(each / scale, gradients[0]).all() for scale, each in pairs
+        )
 
     def agrees_along(self, direction: np.ndarray, x: Tensor, dy: np.ndarray, gradient: np.ndarray | None) -> bool:
         above, below = self.either_side(x, ..., move(self.eps * direction, x.device))

@@ -42,11 +42,12 @@ class Comparison:
         self.analytic, self.numeric = analytic + 0, (self.left + self.right) / 2  # + 0 turns -0 into 0
 
     @np.errstate(all="ignore")
-    def fault(self, dy: np.ndarray, gradient: np.ndarray | None) -> str | None:
-        """What is wrong, if anything. `gradient` is what the backward pass made of the random vector `dy`."""
+    def fault(self, probes: list[tuple[np.ndarray, np.ndarray | None]]) -> str | None:
+        """What is wrong, if anything. `probes` holds random vectors dy, each with what the backward pass made of it."""
         wrong = ~self.tolerance.met(self.analytic, self.numeric)
         if not wrong.any():
-            return None if gradient is None else self._misused_dy(dy, gradient)
+            misuses = (self._misused_dy(dy, gradient) for dy, gradient in probes if gradient is not None)
+            return next(filter(None, misuses), None)
         kinked = wrong & (abs(self.analytic - self.numeric) <= 0.51 * abs(self.right - self.left))
         row, column = np.argwhere(wrong & ~kinked if (wrong & ~kinked).any() else wrong)[0].tolist()
         output, index = self._output_at(row)

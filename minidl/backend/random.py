@@ -6,7 +6,9 @@ its own to save, and a replayed graph needs only a new key.
 
 from __future__ import annotations
 
+import copy
 import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -37,7 +39,31 @@ class Generator:
         self._host.bit_generator.state = state
 
 
-default_generator = Generator()
+class _GlobalGenerator(Generator):
+    """A thread that has seeded it has a stream of its own. The others share one, which follows the latest seed."""
+
+    def __init__(self) -> None:
+        self._shared, self._own = np.random.default_rng(), threading.local()
+
+    @property
+    def _host(self) -> np.random.Generator:
+        return getattr(self._own, "stream", self._shared)
+
+    @_host.setter
+    def _host(self, stream: np.random.Generator) -> None:
+        self._own.stream = stream
+
+    def manual_seed(self, seed: int) -> Generator:
+        super().manual_seed(seed)
+        is_main = threading.current_thread() is threading.main_thread()
+        self._shared = self._host if is_main else copy.deepcopy(self._host)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (), {"_host": self._host}
+
+
+default_generator = _GlobalGenerator()
 
 
 def manual_seed(seed: int) -> Generator:

@@ -8,6 +8,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,12 @@ from minidl.backend.device import device_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_NEEDS = {"cpu": ("numba", "threadpoolctl"), "cuda": ("cupy",)}
+# The oldest versions that work. Without the extra, whatever happens to be installed may be older.
+_NEEDS: dict[str, dict[str, tuple[int, ...]]] = {
+    "cpu": {"numba": (0, 61), "threadpoolctl": (3, 0)},
+    "cuda": {"cupy": ()},
+}
+memory_releasers: list[Callable[[], None]] = []  # each gives up memory that kernels keep for reuse
 _offers: dict[tuple[str, str], list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
 _reference_only = ContextVar("reference_only", default=False)
 
@@ -68,13 +74,17 @@ def why_not_fast(device: str) -> str | None:
     package = f"minidl.backend.{device}"
     if importlib.util.find_spec(package) is None:
         return "this copy of minidl has none"
-    try:
-        importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        if error.name not in _NEEDS[device]:
-            raise
-        extra = "fast" if device == "cpu" else "cuda12 or cuda13"
-        return f"{error.name} is not installed (it comes with the extra {extra})"
+    extra = "fast" if device == "cpu" else "cuda12 or cuda13"
+    for name, oldest in _NEEDS[device].items():
+        try:
+            version = importlib.import_module(name).__version__
+        except Exception as error:  # a build for another NumPy can fail in many ways
+            if isinstance(error, ModuleNotFoundError) and error.name == name:
+                return f"{name} is not installed (it comes with the extra {extra})"
+            return f"{name} does not load ({error}). Install minidl with the extra {extra}"
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+            return f"{name} {version} is too old. Install minidl with the extra {extra}"
+    importlib.import_module(package)
     return None
 
 

@@ -1,8 +1,10 @@
 """How many threads the CPU kernels use."""
 
+import ctypes
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 _chosen: int | None = None
@@ -27,7 +29,19 @@ def _default_count() -> int:
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if sys.platform == "darwin":  # jobs are cut evenly, so each would wait for an efficiency core
+        cpus = _performance_cores(ctypes.CDLL(None)) or cpus
     return min(cpus, _container_limit(Path("/sys/fs/cgroup")) or cpus)
+
+
+def _performance_cores(libc: ctypes.CDLL) -> int:
+    """How many of its fastest cores a Mac has, or 0 before macOS 12."""
+    count = ctypes.c_int(0)
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    libc.sysctlbyname(
+        b"hw.perflevel0.physicalcpu", ctypes.pointer(count), ctypes.pointer(size), None, ctypes.c_size_t(0)
+    )
+    return count.value
 
 
 def _container_limit(cgroup: Path) -> int | None:

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import inspect
 import io
+import logging
+import os
 import sys
 import time
 import traceback
@@ -31,16 +33,39 @@ _FIRST_RANKS_HEAD_START = 2.0  # seconds
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return the exit status: 0, 1 for an error, 2 for bad usage, 130 after Ctrl-C."""
-    args, comm = _parser().parse_args(argv), None
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, redirected output cannot hold every class name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return _run(_parser().parse_args(argv))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own last flush would complain
+        return 141
+
+
+def _run(args: argparse.Namespace) -> int:
+    comm, log, lines = None, logging.getLogger("minidl"), logging.StreamHandler()
     try:
         comm = world()
+        if is_first(comm):
+            log.setLevel(logging.INFO)
+            log.addHandler(lines)
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stdout if is_first(comm) else io.StringIO()):
             warnings.showwarning = _print_note if is_first(comm) else lambda *_: None  # type: ignore[assignment]
             return _COMMANDS[args.command].run(args) or 0
+    except BrokenPipeError:
+        if comm is not None:
+            comm.Abort(141)
+        raise
     except KeyboardInterrupt:
         return _fail("minidl: interrupted", 130, comm)
     except Exception as error:  # users' own models and norms can raise anything
         return _fail(traceback.format_exc() if args.traceback else f"minidl: error: {_describe(error)}", 1, comm)
+    finally:
+        log.removeHandler(lines)
+        log.setLevel(logging.NOTSET)
 
 
 def _parser() -> argparse.ArgumentParser:

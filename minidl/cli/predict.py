@@ -5,6 +5,8 @@ subject first. MNIST and Fashion-MNIST are light on black: for a dark digit on w
 """
 
 import argparse
+import glob
+import os
 import sys
 import warnings
 
@@ -29,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--top must be 1 or more, not {args.top}")
     classifier = load_classifier(args.run, device=args.device, model=args.model, norm=args.norm)
     inputs, status = classifier.inputs, 0
-    for path in args.images:
+    for path in (path for pattern in args.images for path in _expanded(pattern)):
         try:
             image = read_image(path, inputs.shape)
         except (ValueError, OSError) as error:  # one bad file does not cost the others their answers
@@ -46,6 +48,11 @@ def run(args: argparse.Namespace) -> int:
         best = np.argsort(-probabilities, kind="stable")[: args.top]
         print(f"{path}: {', '.join(f'{classifier.classes[i]} ({probabilities[i]:.1%})' for i in best)}")
     return status
+
+
+def _expanded(pattern: str) -> list[str]:
+    """Windows' shells leave `*.png` to the program."""
+    return [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern)) or [pattern]
 
 
 def _border(image: np.ndarray) -> np.ndarray:

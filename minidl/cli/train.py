@@ -1,21 +1,21 @@
 """Train an image classifier. With no options: a small CNN on the bundled Fashion-MNIST sample.
 
-The run's folder gets a checkpoint, the weights, metrics.jsonl and curves.png. Ctrl-C saves and stops, and the same
-command with --resume goes on. Under mpiexec, each batch is split over the ranks.
+The run's folder gets a checkpoint, the weights, metrics.jsonl and curves.png. Ctrl-C, SIGTERM and SIGHUP save and
+stop, and the same command with --resume goes on. Under mpiexec, each batch is split over the ranks.
 """
 
 import argparse
-import shlex
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from minidl.backend import seam
 from minidl.cli.options import add_settings, given_settings
+from minidl.system import command_line, unless_held
 from minidl.training import Diverged
 from minidl.training.checkpoint import CHECKPOINT
 from minidl.training.parallel import gather, is_first, world
@@ -41,19 +41,19 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--save-every must be 0 or more, not {args.save_every}")
     out = args.out and args.out.expanduser()
     with Run(given_settings(args), out, resume=args.resume, overwrite=args.overwrite, comm=world()) as job:
-        trainer, folder = job.trainer, shlex.quote(str(job.folder))
+        trainer, folder = job.trainer, command_line([str(job.folder)])
         _introduce(job, args.resume)
         try:
-            _train(job, args.save_every)
+            stop_signal = _train(job, args.save_every)
         except Diverged as error:
-            kept = f" The last good checkpoint is in {folder}." if (job.folder / CHECKPOINT).exists() else ""
+            kept = f" The last good checkpoint is in {folder}." if job.has_checkpoint else ""
             raise Diverged(f"{error}{kept}") from error
         finally:
             job.draw()
     if trainer.steps_done < trainer.total_steps:
         print(f"Saved at step {trainer.steps_done} of {trainer.total_steps}. To go on:")
         print(f"  minidl train --resume --out {folder}", flush=True)
-        return 130
+        return 128 + stop_signal
     print(f"Test accuracy {trainer.history[-1].test_accuracy:.2%}. For more: minidl eval {folder}")
     return 0
 
@@ -77,24 +77,26 @@ def _introduce(job: Run, resume: bool) -> None:
     sys.stdout.flush()
 
 
-def _train(job: Run, save_every: float) -> None:
-    """Step to the end or to a Ctrl-C, saving after each epoch and in between."""
+def _train(job: Run, save_every: float) -> int:
+    """Step to the end or to a signal, saving after each epoch and in between. Returns that signal's number, or 0."""
     from tqdm import tqdm
 
     trainer, saved_at = job.trainer, time.monotonic()
     hidden = None if is_first(job.comm) else True  # None shows the bar on a terminal only
     bar = tqdm(total=trainer.total_steps, initial=trainer.steps_done, unit="step", leave=False, disable=hidden)
-    with bar, _deferred_interrupt() as interrupted:
+    with bar, _deferred_signals() as received:
         for _ in trainer.steps():
             bar.update()
             if trainer.tally.images:
                 bar.set_postfix_str(f"loss {trainer.tally.loss / trainer.tally.images:.3f}", refresh=False)
             # Saving takes all ranks, whose clocks and signals may differ.
-            votes = gather((interrupted.is_set(), time.monotonic() - saved_at >= save_every), job.comm)
-            stop, is_due = map(any, zip(*votes, strict=True))
+            votes = gather((max(received), time.monotonic() - saved_at >= save_every), job.comm)
+            stop, is_due = map(max, zip(*votes, strict=True))
             ends_epoch = trainer.steps_done % len(trainer.batches) == 0
             if stop or is_due or ends_epoch:
-                job.save()
+                is_last = stop or trainer.steps_done == trainer.total_steps
+                with nullcontext() if is_last else unless_held(job.folder / CHECKPOINT):
+                    job.save()
                 saved_at = time.monotonic()
             if ends_epoch:
                 last = trainer.history[-1]
@@ -106,23 +108,26 @@ def _train(job: Run, save_every: float) -> None:
                 if last.seconds > _SLOW_EPOCH:
                     job.draw()
             if stop:
-                return
+                return stop
+    return 0
 
 
 @contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event, so that no step is cut in half. A second Ctrl-C stops at once."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
-        yield interrupted
-        return
+def _deferred_signals() -> Iterator[list[int]]:
+    """A signal to stop is only added to the list, so that no step is cut in half. A second Ctrl-C stops at once."""
+    received = [0]
 
-    def note(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
 
-    previous = signal.signal(signal.SIGINT, note)
+    others = (getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name))
+    numbers = [signal.SIGINT, *(n for n in others if signal.getsignal(n) != signal.SIG_IGN)]  # nohup ignores SIGHUP
+    is_main = threading.current_thread() is threading.main_thread()  # only that one gets signals
+    previous = {number: signal.signal(number, note) for number in numbers if is_main}
     try:
-        yield interrupted
+        yield received
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

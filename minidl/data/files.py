@@ -1,11 +1,13 @@
 """The files under a path, whether they lie in a folder or in an archive, and the limits on their size."""
 
+import contextlib
+import errno
 import io
+import logging
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
@@ -18,6 +20,7 @@ ALWAYS_UNPACKED_BYTES = 64 * 2**20
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _CHUNK_BYTES = 2**20
+_SLOW_BYTES = 4 * 2**20
 
 
 class DataError(ValueError):
@@ -55,7 +58,7 @@ class File:
         return content
 
 
-@contextmanager
+@contextlib.contextmanager
 def reading(path: PurePath) -> Iterator[None]:
     """Name `path` in whatever a decoder raises. On damaged input, decoders raise errors of nearly every type."""
     try:
@@ -63,6 +66,8 @@ def reading(path: PurePath) -> Iterator[None]:
     except (DataError, FileNotFoundError, PermissionError, IsADirectoryError):
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.EINVAL:  # Windows' answer to a name such as *.png
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path)) from error
         cause = str(error) or type(error).__name__
         raise DataError(f"{path} is damaged or cut off ({cause}). Download or copy it again.") from error
 
@@ -73,6 +78,11 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def announce(message: str) -> None:
+    """Say that something slow begins. The command line prints this, and a program hears it through `logging`."""
+    logging.getLogger(__package__).info(message)
 
 
 def check_size(path: PurePath, size: int, packed_size: int | None = None) -> None:
@@ -117,6 +127,8 @@ def list_folder(folder: Path) -> list[File]:
 def list_archive(archive: File) -> list[File]:
     """The members of a zip or tar archive, without litter. Nothing is written to disk."""
     check_size(archive.path, archive.size)
+    if archive.size > _SLOW_BYTES:
+        announce(f"Unpacking {archive.path} ({archive.size / 1e6:,.0f} MB)")
     with reading(archive.path):
         content = archive.read_raw()
         members = _zip_members if content.startswith(b"PK") else _tar_members
@@ -141,11 +153,21 @@ def _zip_members(path: PurePath, content: bytes) -> _Members:
     check_size(path, sum(member.file_size for member in members), len(content))
 
     def read(member: zipfile.ZipInfo) -> bytes:
-        with archive.open(member) as stream:
+        try:
+            stream = archive.open(member)
+        except RuntimeError as error:  # a password; or Deflate64, which Windows Explorer uses for large archives
+            raise DataError(
+                f"{path} cannot be read as it is ({error}). Unpack it yourself, and give the folder."
+            ) from None
+        with stream:
             return stream.read(member.file_size + 1)  # without a count, all is unpacked before the size is compared
 
     for member in members:
-        yield member.filename, member.file_size, partial(read, member)
+        name = member.filename
+        if not member.flag_bits & 0x800:  # the mark of UTF-8, which some packers leave out
+            with contextlib.suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        yield name, member.file_size, partial(read, member)
 
 
 def _tar_members(path: PurePath, content: bytes) -> _Members:

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
 from minidl.data import images
-from minidl.data.files import MAX_BYTES, DataError, File, warn
-from minidl.data.splits import Found, Split
+from minidl.data.files import MAX_BYTES, DataError, File, announce, warn
+from minidl.data.splits import Found, Split, class_name
 
 NO_CLASSES = (
     "has images, but not in two class folders or more. "
@@ -18,6 +19,8 @@ NO_CLASSES = (
 _TRAIN = re.compile(r"(.*[-_ ])?train(ing)?([-_ ]?(set|data|images))?", re.IGNORECASE)
 _TEST = re.compile(r"(.*[-_ ])?test(ing)?([-_ ]?(set|data|images))?", re.IGNORECASE)
 _VALIDATION = re.compile(r"(.*[-_ ])?val(id|idation)?([-_ ]?(set|data|images))?", re.IGNORECASE)
+
+_MANY_FILES = 2000
 
 _Folders = dict[PurePath, list[File]]
 
@@ -33,13 +36,19 @@ def has_classes(root: PurePath, files: list[File]) -> bool:
 
 def read(root: PurePath, files: list[File], size: tuple[int, int] | None) -> Found:
     """Read the image files below `root`. Labels follow the sorted folder names."""
+    if unreadable := [file.path for file in files if not images.is_readable(file)]:
+        message = f"Left out {len(unreadable)} image files, such as {unreadable[0]}. {images.EXPORT_ADVICE}"
+        files = list(filter(images.is_readable, files))
+        if not has_classes(root, files):
+            raise DataError(message)
+        warn(message)
     train, test = _find_splits(root, files)
-    classes = [folder.name for folder in train]
+    classes = list(dict.fromkeys(class_name(folder.name) for folder in train))
     label_of = {name: label for label, name in enumerate(classes)}
     for folder in test:
-        if folder.name not in label_of:
+        if class_name(folder.name) not in label_of:
             raise DataError(f"{folder} is not a class of the training split. Rename the folder or move it away.")
-    labelled = [(file, label_of[folder.name]) for part in (train, test) for folder in part for file in part[folder]]
+    labelled = [(file, label_of[class_name(f.name)]) for part in (train, test) for f in part for file in part[f]]
     used = {file.path for file, _ in labelled}
     if left_out := [file.path for file in files if file.path not in used]:
         warn(f"Left out {len(left_out)} image files outside the two splits' class folders, such as {left_out[0]}.")
@@ -66,7 +75,7 @@ def _find_splits(root: PurePath, files: list[File]) -> tuple[_Folders, _Folders]
     if len(train) < 2 or are_splits or (tests and not trains):
         raise DataError(f"{root} {NO_CLASSES}")
     test = nested[tests[0]] if tests else {}
-    is_wrapped = not {folder.name for folder in test} & {folder.name for folder in train}
+    is_wrapped = not {class_name(f.name) for f in test} & {class_name(f.name) for f in train}
     return train, _unwrap(test) if is_wrapped else test
 
 
@@ -89,7 +98,13 @@ def _unwrap(folders: _Folders) -> _Folders:
 def _decode_all(root: PurePath, files: list[File], size: tuple[int, int] | None) -> np.ndarray:
     from tqdm import tqdm
 
-    modes, sizes = zip(*map(images.inspect, files), strict=True)
+    def progress(title: str) -> Any:
+        return tqdm(files, desc=title, unit="file", delay=1, leave=False, disable=None)
+
+    if len(files) > _MANY_FILES:
+        announce(f"Reading {len(files):,} images in {root}")
+    with progress("Measuring images") as each:
+        modes, sizes = zip(*map(images.inspect, each), strict=True)
     is_grey = [mode in ("1", "L", "LA") or mode.startswith("I") for mode in modes]
     commonest, count = Counter(sizes).most_common(1)[0]
     shape = (1 if all(is_grey) else 3, *(size or commonest))
@@ -104,8 +119,8 @@ def _decode_all(root: PurePath, files: list[File], size: tuple[int, int] | None)
             f"{commonest[0]} high and {commonest[1]} wide. To choose another, give an image size such as size=64."
         )
     pixels = np.empty((len(files), *shape), np.uint8)
-    with tqdm(files, desc="Reading images", unit="file", delay=1, leave=False, disable=None) as progress:
-        for index, file in enumerate(progress):
+    with progress("Reading images") as each:
+        for index, file in enumerate(each):
             pixels[index] = images.decode(file, shape)
     # A grey set stays grey when an editor has saved some of it with a palette or as RGBA.
     if shape[0] == 3 and any(is_grey) and all((image == image[0]).all() for image in pixels):

@@ -8,9 +8,9 @@ from pathlib import PurePath
 import numpy as np
 
 from minidl.data.files import DataError, File, check_size
-from minidl.data.splits import Found, Split, make_split
+from minidl.data.splits import Found, Split, make_split, upright
 
-_NAME = re.compile(r"(?P<set>.*?)(?P<split>train|t10k|test)[-_.](?P<kind>images|labels)[-_.]idx\d[-_.]ubyte")
+_NAME = re.compile(r"(?P<set>.*?)(?P<split>train|t10k|test)[-_.](?P<kind>images|labels)[-_.]idx\d[-_.](ubyte|int)")
 
 
 def accepts(file: File) -> bool:
@@ -38,7 +38,8 @@ def read(files: list[File]) -> Found:
                 name = f"{_prefix(files[0])}{split}-{kind}-idx{axes}-ubyte"
                 raise FileNotFoundError(f"{files[0].path.parent} lacks {name}. Put it there, gzipped or not.")
         images, labels = by_role[split, "images"], by_role[split, "labels"]
-        return make_split(_read_array(images, (3, 4)), _read_array(labels, (1,)), f"{images.path} and {labels.path}")
+        pixels, classes = _read_array(images, (3, 4)), _read_array(labels, (1,))
+        return make_split(upright(pixels, images), classes, f"{images.path} and {labels.path}")
 
     has_test = any(split == "t10k" for split, _ in by_role)
     return Found(read_split("train"), read_split("t10k") if has_test else None)
@@ -50,22 +51,25 @@ def _prefix(file: File) -> str:
 
 def _read_array(file: File, allowed_axes: tuple[int, ...]) -> np.ndarray:
     content = file.read()
-    if len(content) < 4 or not content.startswith(b"\0\0\x08"):
+    is_qmnist_labels = content.startswith(b"\0\0\x0c\x02") and allowed_axes == (1,)  # rows of int32, the class first
+    if not is_qmnist_labels and (len(content) < 4 or not content.startswith(b"\0\0\x08")):
         raise DataError(
             f"{file.path} is not an IDX file of bytes: it starts with {content[:4].hex(' ')}, not 00 00 08."
         )
     axes = content[3]
-    if axes not in allowed_axes:
+    if axes not in allowed_axes and not is_qmnist_labels:
         raise DataError(f"{file.path} holds {axes} axes, not {allowed_axes[0]}. Were images and labels swapped?")
     start = 4 + 4 * axes
     if len(content) < start:
         raise DataError(f"{file.path} is cut off inside its header. Download or copy it again.")
     shape = struct.unpack_from(f">{axes}I", content, 4)
-    promised, present = math.prod(shape), len(content) - start
+    promised, present = math.prod(shape) * (4 if is_qmnist_labels else 1), len(content) - start
     check_size(file.path, promised)
     if present != promised or promised == 0:
         raise DataError(
             f"{file.path} is {'cut off' if present < promised else 'damaged'}: its header promises shape {shape}, "
             f"or {promised:,} bytes, and {present:,} follow. Download or copy it again."
         )
+    if is_qmnist_labels:
+        return np.frombuffer(content, ">i4", offset=start).reshape(shape)[:, 0]
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)

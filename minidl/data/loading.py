@@ -3,9 +3,11 @@
 import hashlib
 import os
 import re
+from dataclasses import replace
 from pathlib import Path, PurePath
 
 from minidl.data import cifar, downloads, folders, idx, images, npz, table
+from minidl.data.doubts import note_doubts
 from minidl.data.files import DataError, File, check_size, is_archive, list_archive, list_folder, warn
 from minidl.data.splits import Found, ImageData, Split, hold_out
 
@@ -47,7 +49,8 @@ def load(name_or_path: str | os.PathLike[str] = "sample", *, size: int | tuple[i
         )
     if (highest := max(train.labels.max(), test.labels.max())) >= len(classes):
         raise DataError(f"{path} has the label {highest} but only {len(classes)} class names. Copy the data again.")
-    return ImageData(train, test, classes)
+    note_doubts(data := ImageData(train, test, classes), path)
+    return data
 
 
 def _check_size_argument(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
@@ -153,4 +156,4 @@ def _resize(path: Path, split: Split, size: tuple[int, int]) -> Split:
     if split.images.shape[2:] == size:
         return split
     check_size(path, len(split) * split.images.shape[1] * size[0] * size[1])
-    return Split(images.resize(split.images, *size), split.labels)
+    return replace(split, images=images.resize(split.images, *size))

@@ -1,13 +1,14 @@
 """What `load` returns, and the checks that arrays pass on their way into it, whatever file they came from."""
 
 import math
+import unicodedata
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
 
-from minidl.data.files import DataError
+from minidl.data.files import DataError, File, warn
 
 MAX_CLASSES = 100_000
 HELD_OUT_FRACTION = 0.1
@@ -25,6 +26,10 @@ class Split:
 
     def __repr__(self) -> str:
         return f"Split({len(self)} images of shape {self.images.shape[1:]})"
+
+
+class HeldOut(Split):
+    """A test split that `load` chose itself, and would choose otherwise if the data changed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +71,18 @@ def make_split(images: np.ndarray, labels: np.ndarray, source: PurePath | str) -
     return Split(np.require(_as_bytes(images, source), requirements=["C", "W"]), labels.astype(np.int64))
 
 
+def class_name(text: str) -> str:
+    """One spelling for names that look alike: a Mac may store an accent apart from its letter."""
+    return unicodedata.normalize("NFC", text)
+
+
+def upright(images: np.ndarray, file: File) -> np.ndarray:
+    """EMNIST stores its 28 by 28 images column by column, and only the names of its files say so."""
+    if file.name.startswith("emnist-") and images.size == len(images) * 784:
+        return images.reshape(-1, 28, 28).swapaxes(1, 2)
+    return images
+
+
 def flat_image_shape(count: int) -> tuple[int, int, int] | None:
     """The (C, H, W) of a square grey or RGB image of `count` values, if there is one."""
     for channels in (1, 3):
@@ -88,13 +105,18 @@ def hold_out(split: Split, source: PurePath) -> tuple[Split, Split]:
             held[members[: max(1, round(HELD_OUT_FRACTION * len(members)))]] = True
     if not held.any():
         raise DataError(f"{source} has no test split, and no class has a second image to hold out. Add images.")
-    return Split(split.images[~held], split.labels[~held]), Split(split.images[held], split.labels[held])
+    return Split(split.images[~held], split.labels[~held]), HeldOut(split.images[held], split.labels[held])
 
 
 def _as_nchw(images: np.ndarray, source: PurePath | str) -> np.ndarray:
     if images.size == 0:
         raise DataError(f"{source} holds no images.")
     if images.ndim == 2 and (shape := flat_image_shape(images.shape[1])):
+        if shape[0] == 3 and images.dtype.kind in "uif" and _looks_interleaved(images[:200], shape[1]):
+            warn(
+                f"{source}: the rows seem to run R, G, B pixel by pixel, but are read as all red, all green, all "
+                f"blue, which scrambles them. Save them as an .npz file with the shape (N, {shape[1]}, {shape[2]}, 3)."
+            )
         return images.reshape(-1, *shape)
     if images.ndim == 3:
         return images[:, None]
@@ -108,6 +130,15 @@ def _as_nchw(images: np.ndarray, source: PurePath | str) -> np.ndarray:
         f"{source}: an array of shape {images.shape} is not a set of images. Use (N, H, W), (N, H, W, C) or "
         "(N, C, H, W) with up to 4 channels, or one square image a row."
     )
+
+
+def _looks_interleaved(rows: np.ndarray, side: int) -> bool:
+    """Read in the right order, neighbouring pixels differ less."""
+
+    def roughness(images: np.ndarray) -> float:
+        return sum(np.abs(np.diff(images.astype(np.float32), axis=axis)).mean() for axis in (1, 2))
+
+    return roughness(rows.reshape(-1, side, side, 3)) < 0.9 * roughness(rows.reshape(-1, side, side))
 
 
 def _as_bytes(images: np.ndarray, source: PurePath | str) -> np.ndarray:

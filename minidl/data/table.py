@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.data.files import DataError, File, warn
-from minidl.data.splits import MAX_CLASSES, Found, flat_image_shape, make_split
+from minidl.data.splits import MAX_CLASSES, Found, class_name, flat_image_shape, make_split, upright
 
 MAX_LINE_CHARACTERS = 2**24
 _LABEL_NAMES = ("label", "labels", "class", "target", "y", "digit", "category")
@@ -59,7 +59,7 @@ def read(files: list[File]) -> Found:
             if label is None or not 0 <= label < MAX_CLASSES or label % 1:
                 wanted = "a class of the training table" if are_names else f"a whole number from 0 to {MAX_CLASSES - 1}"
                 raise DataError(f"{path}, line {line_number}: the label {text[:40]!r} is not {wanted}. Mend the row.")
-        splits.append(make_split(table.pixels, np.array(labels), path))
+        splits.append(make_split(upright(table.pixels, train_file), np.array(labels), path))
     return Found(splits[0], splits[1] if len(splits) > 1 else None, classes)
 
 
@@ -86,7 +86,7 @@ def _read_table(file: File, is_label_last: bool | None = None) -> _Table:
         pixels, texts = _parse(file, rows, delimiter, width, label_column, pixel_columns)
         as_bytes = np.nan_to_num(pixels).clip(0, 255).astype(np.uint8)
         blocks.append(as_bytes if np.array_equal(as_bytes, pixels) else pixels)
-        labels += texts
+        labels += [class_name(text) for text in texts]
         line_numbers += [number for number, _ in rows]
     if not blocks:
         raise DataError(f"{file.path} has a header but no rows of pixels.")
@@ -103,6 +103,8 @@ def _read_table(file: File, is_label_last: bool | None = None) -> _Table:
             f"{file.path}, line {line_numbers[row]}, column {pixel_columns[column] + 1} is {pixels[row, column]:g}. "
             "Pixels must all be whole numbers from 0 to 255, or all be fractions from 0 to 1."
         )
+    if pixels.dtype == np.uint8 and pixels.max() == 1:  # fractions all the same, of a black and white image
+        pixels *= 255
     return _Table(pixels, labels, line_numbers, label_column == width - 1)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from minidl.lab.report import as_html
 from minidl.lab.results import Comparison, Run, as_csv
-from minidl.serialization import _replace_file
+from minidl.system import replace_file, unless_held
 from minidl.training import Epoch
 
 _FORMAT_VERSION = 1
@@ -58,7 +58,8 @@ class SweepFolder:
 
     def write_reports(self, comparison: Comparison) -> None:
         for name, render in _REPORTS.items():
-            _write(self.path / name, render(comparison))
+            with unless_held(self.path / name):
+                _write(self.path / name, render(comparison))
 
 
 def load_comparison(folder: str | os.PathLike[str]) -> Comparison:
@@ -70,4 +71,4 @@ def load_comparison(folder: str | os.PathLike[str]) -> Comparison:
 
 
 def _write(path: Path, text: str) -> None:
-    _replace_file(path, text.encode(errors="backslashreplace"))
+    replace_file(path, text.encode(errors="backslashreplace"))

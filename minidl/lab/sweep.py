@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 import os
-import shlex
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -17,6 +16,7 @@ from minidl.lab.folder import SweepFolder
 from minidl.lab.results import Comparison, Run
 from minidl.lab.trial import run_trial
 from minidl.layers.norm.sync import Communicator
+from minidl.system import command_line
 from minidl.training import Settings, load_data
 from minidl.training.parallel import gather, is_first
 
@@ -149,4 +149,4 @@ def _command(axes: dict[str, list[Any]], seeds: int, shared: dict[str, Any], out
             words.append(f"--{option}" if value else f"--no-{option}")
         elif value is not None:
             words += [f"--{option}={value}"] if str(value).startswith("-") else [f"--{option}", str(value)]
-    return shlex.join(words)
+    return command_line(words)

@@ -241,7 +241,9 @@ class Module:
     @no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Copy values in by name. If anything does not fit, nothing is changed."""
-        own = self.state_dict()
+        own, state_dict = self.state_dict(), dict(state_dict)
+        for prefix, module in self._walk():
+            module._upgrade_state(state_dict, prefix)
         unmatched = UnmatchedKeys([k for k in own if k not in state_dict], [k for k in state_dict if k not in own])
         shapes = {key: getattr(state_dict[key], "shape", None) for key in own if key in state_dict}
         faults = [f"{k} has shape {own[k].shape} here, not {got}" for k, got in shapes.items() if got != own[k].shape]
@@ -257,6 +259,9 @@ class Module:
         for key in shapes:
             own[key].copy_(state_dict[key])
         return unmatched
+
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Bring the keys under which older versions of PyTorch stored this module to the present ones."""
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows: by default, the attributes that are numbers, strings or tuples of them."""

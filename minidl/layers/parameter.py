@@ -14,6 +14,7 @@ class Parameter(Tensor):
             raise TypeError(f"Parameter needs a Tensor, got {type(data).__name__}. Wrap it with minidl.tensor(...).")
         super().__init__(data.array, requires_grad=requires_grad)
         link(self, data, detached=True)
+        self._storage.read_only = None
 
     def __getstate__(self) -> tuple[dict[str, Any], bool]:
         state, requires_grad = super().__getstate__()

@@ -39,6 +39,9 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
             kept = _take(output, axis, slice(max(-before, 0), length + min(after, 0)))
             shapes = [(*kept.shape[:axis], max(n, 0), *kept.shape[axis + 1 :]) for n in (before, after)]
             output = cat([kept.new_full(shapes[0], value or 0), kept, kept.new_full(shapes[1], value or 0)], axis)
+        elif mode == "circular":  # it wraps around what the cropping leaves
+            kept_positions = np.arange(max(-before, 0), length + min(after, 0))
+            output = _take(output, axis, np.pad(kept_positions, (max(before, 0), max(after, 0)), "wrap"))
         else:
             output = _take(output, axis, _folded_in(np.arange(-before, length + after), length, mode))
     return output
@@ -47,7 +50,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
 def _folded_in(positions: np.ndarray, length: int, mode: str) -> np.ndarray:
     if mode == "reflect":
         return length - 1 - np.abs(length - 1 - np.abs(positions))
-    return positions % length if mode == "circular" else positions.clip(0, length - 1)
+    return positions.clip(0, length - 1)
 
 
 @checked

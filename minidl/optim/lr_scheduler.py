@@ -1,39 +1,86 @@
 """Learning-rate schedules. Call `step()` after the optimizer's, once an epoch or once a batch."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsFloat
 
 from minidl.backend.recording import refuse_while_recording
 from minidl.optim.optimizer import Optimizer
 
+_SCHEDULED = ("lr", "momentum", "betas")
+_NOT_SAVED = ("optimizer", "lr_lambdas", "_is_resumed", "_overwrote")
+
 
 class LRScheduler:
     """Sets each group's "lr" to what `get_lr` gives for `last_epoch`, the number of calls of `step` so far.
 
-    To resume, load the optimizer's state and this one's; or load the optimizer's, and pass `last_epoch`.
+    To resume, load the optimizer's state and this one's, in any order; or load the optimizer's, and pass `last_epoch`.
     """
+
+    _scales_present_rate = False  # as opposed to computing it from the first rate
+    _is_resumed = False
+    _overwrote: list[dict[str, Any]] | None = None
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
             raise ValueError("last_epoch resumes a schedule, so load the optimizer's state_dict before passing it")
-        self.optimizer = optimizer
+        self.optimizer, self._is_resumed = optimizer, last_epoch != -1
+        self._overwrote = getattr(optimizer, "_loaded_rates", None)
+        if self._overwrote == []:
+            self._overwrote += [{k: group[k] for k in _SCHEDULED if k in group} for group in optimizer.param_groups]
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
         self.last_epoch = last_epoch
         self._is_initial = True
-        self.step()
+        if self._is_resumed and self._scales_present_rate:
+            self._catch_up(last_epoch + 1)
+        else:
+            self.step()
         self._is_initial = False
+
+    def _catch_up(self, steps: int) -> None:
+        """The loaded rates have had this many steps already, unless they are the first ones or one step behind."""
+        loaded = self._scaled(1)
+        self._set(list(self.base_lrs))
+        for self.last_epoch in range(steps + 1):
+            previous = self._scaled(1)
+            self._set(self.get_lr())
+        if loaded not in (previous, self.base_lrs):
+            self._set(loaded)
 
     def get_lr(self) -> list[float]:
         raise NotImplementedError(f"{type(self).__name__} needs a method named get_lr")
 
     def step(self) -> None:
+        if added := self.optimizer.param_groups[len(self.base_lrs) :]:
+            self._adopt(added)
         self._advance()
         self._set(self.get_lr())
 
     def _advance(self) -> None:
         refuse_while_recording("scheduler.step()", "Call it after the step: each replay uses the new rate.")
+        if not getattr(self, "_is_initial", False):
+            if self._scales_present_rate and self._forgets_loaded_steps():
+                warnings.warn(
+                    f"the optimizer was loaded from the middle of a schedule, but this {type(self).__name__} starts "
+                    "again from its rate. To resume, load the scheduler's state_dict too, or pass last_epoch.",
+                    stacklevel=3,
+                )
+            self.optimizer._loaded_rates, self.optimizer._loaded_mid_schedule = None, False
         self.last_epoch += 1
+
+    def _forgets_loaded_steps(self) -> bool:
+        return self.last_epoch == 0 and not self._is_resumed and self.optimizer._loaded_mid_schedule
+
+    def _adopt(self, groups: list[dict[str, Any]]) -> None:
+        """Take in groups that were added to the optimizer after this schedule was made."""
+        self.base_lrs = self.base_lrs + [group.setdefault("initial_lr", group["lr"]) for group in groups]
+
+    def _refuse_new_groups(self, groups: list[dict[str, Any]]) -> None:
+        raise ValueError(
+            f"a parameter group was added after this {type(self).__name__} was made, which has no rate for it. "
+            "Add the group first (its parameters may stay frozen until you need them), or make a new schedule."
+        )
 
     def _set(self, rates: list[float]) -> None:
         self._last_lr = rates
@@ -49,12 +96,19 @@ class LRScheduler:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the optimizer and any functions."""
-        return {name: value for name, value in vars(self).items() if name not in ("optimizer", "lr_lambdas")}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if missing := self.state_dict().keys() - state_dict.keys():
             raise ValueError(f"the state lacks {sorted(missing)}, so it is not from a {type(self).__name__}")
-        vars(self).update(state_dict)
+        vars(self).update(state_dict, _is_resumed=True)
+        loaded = getattr(self.optimizer, "_loaded_rates", None)
+        if loaded is None:  # the optimizer's own state comes later, or not at all
+            if len(getattr(self, "_last_lr", ())) == len(self.optimizer.param_groups):
+                self._set(self._last_lr)
+        elif loaded is self._overwrote:  # making this schedule set the loaded rates back to its start
+            for group, rates in zip(self.optimizer.param_groups, loaded or (), strict=False):
+                group.update(rates)
 
 
 def _check_length(name: str, steps: float) -> None:
@@ -64,6 +118,8 @@ def _check_length(name: str, steps: float) -> None:
 
 class StepLR(LRScheduler):
     """Multiplies the rate by `gamma` every `step_size` steps."""
+
+    _scales_present_rate = True
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
         _check_length("step_size", step_size)
@@ -76,6 +132,8 @@ class StepLR(LRScheduler):
 
 class MultiStepLR(LRScheduler):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
+
+    _scales_present_rate = True
 
     def __init__(
         self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
@@ -90,16 +148,20 @@ class MultiStepLR(LRScheduler):
 class ExponentialLR(LRScheduler):
     """Multiplies the rate by `gamma` at every step."""
 
+    _scales_present_rate = True
+
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(1 if self._is_initial else self.gamma)
+        return self._scaled(self.gamma if self.last_epoch else 1)
 
 
 class LinearLR(LRScheduler):
     """Scales the rate by a factor that moves from `start_factor` to `end_factor` in `total_iters` steps: a warm-up."""
+
+    _scales_present_rate = True
 
     def __init__(
         self,
@@ -117,7 +179,7 @@ class LinearLR(LRScheduler):
     def get_lr(self) -> list[float]:
         if self.last_epoch == 0:
             return self._scaled(self.start_factor)
-        if self._is_initial or self.last_epoch > self.total_iters:
+        if self.last_epoch > self.total_iters:
             return self._scaled(1)
         slope = (self.end_factor - self.start_factor) / self.total_iters
         return self._scaled(1 + slope / (self.start_factor + slope * (self.last_epoch - 1)))
@@ -133,12 +195,20 @@ class LambdaLR(LRScheduler):
             raise ValueError(f"the optimizer has {count} groups, but {len(self.lr_lambdas)} functions were given")
         super().__init__(optimizer, last_epoch)
 
+    def _adopt(self, groups: list[dict[str, Any]]) -> None:
+        if any(factor is not self.lr_lambdas[0] for factor in self.lr_lambdas):
+            self._refuse_new_groups(groups)
+        self.lr_lambdas += self.lr_lambdas[:1] * len(groups)
+        super()._adopt(groups)
+
     def get_lr(self) -> list[float]:
         return [lr * float(factor(self.last_epoch)) for lr, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
 
 class CosineAnnealingLR(LRScheduler):
     """eta_min + (first rate - eta_min) * (1 + cos(pi * steps / T_max)) / 2 (arXiv:1608.03983)."""
+
+    _scales_present_rate = True
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
         _check_length("T_max", T_max)
@@ -147,7 +217,7 @@ class CosineAnnealingLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         rates = self._scaled(1)
-        if self._is_initial:
+        if self.last_epoch == 0:
             return rates
         before, now = ((1 + math.cos(math.pi * t / self.T_max)) / 2 for t in (self.last_epoch - 1, self.last_epoch))
         if before == 0:  # past T_max the curve rises again, from a height that no ratio can leave
@@ -179,9 +249,16 @@ class SequentialLR(LRScheduler):
         return super().state_dict() | {"schedulers": [each.state_dict() for each in self.schedulers]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict | {"schedulers": self.schedulers})
+        if len(state_dict.get("schedulers", ())) != len(self.schedulers):
+            raise ValueError(f"the state is not from a SequentialLR of {len(self.schedulers)} schedules")
         for scheduler, state in zip(self.schedulers, state_dict["schedulers"], strict=True):
             scheduler.load_state_dict(state)
+        super().load_state_dict(state_dict | {"schedulers": self.schedulers})
+
+    def _adopt(self, groups: list[dict[str, Any]]) -> None:
+        for scheduler in self.schedulers:
+            scheduler._adopt(groups)
+        super()._adopt(groups)
 
 
 class OneCycleLR(LRScheduler):
@@ -239,6 +316,11 @@ class OneCycleLR(LRScheduler):
         if self.last_epoch >= self.total_steps:
             raise ValueError(f"OneCycleLR was stepped more than its {self.total_steps} total_steps; raise that number")
         super().step()
+
+    _adopt = LRScheduler._refuse_new_groups
+
+    def _set(self, rates: list[float]) -> None:
+        super()._set(rates)
         if self.momenta:
             momentum = self._between(*self.momenta)
             for group in self.optimizer.param_groups:
@@ -248,7 +330,7 @@ class OneCycleLR(LRScheduler):
 class ReduceLROnPlateau(LRScheduler):
     """Multiplies the rate by `factor` once the metric given to `step` has not improved for over `patience` calls.
 
-    To improve is to fall (or, in mode "max", rise) by more than the share `threshold` of the best value so far.
+    To improve is to fall (or, in mode "max", rise) by more than `threshold` times the size of the best value so far.
     """
 
     def __init__(
@@ -274,7 +356,7 @@ class ReduceLROnPlateau(LRScheduler):
         self._advance()
         value, sign = float(metrics), -1 if self.mode == "min" else 1
         self.num_bad_epochs += 1
-        if sign * value > sign * self.best * (1 + sign * self.threshold):
+        if sign * value > sign * self.best * (1 + math.copysign(self.threshold, sign * self.best)):
             self.best, self.num_bad_epochs = value, 0
         if self.cooldown_counter:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0

@@ -10,6 +10,7 @@ from minidl.backend.device import CPU, Array, array_module, is_array
 from minidl.backend.recording import live_setting, note_use
 from minidl.tensor import Tensor
 from minidl.tensor.creation import zeros
+from minidl.tensor.dtypes import float16, float32, widened
 from minidl.tensor.modes import enable_grad
 from minidl.tensor.storage import writable
 
@@ -19,6 +20,10 @@ class Optimizer:
 
     To write your own, override `step`: read `param_groups`, and keep what you need in `state[parameter]`.
     """
+
+    # From `load_state_dict` until a schedule's next step: the loaded rates, once a new schedule has overwritten them.
+    _loaded_rates: list[dict[str, Any]] | None = None
+    _loaded_mid_schedule = False
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         self.defaults = defaults
@@ -77,7 +82,12 @@ class Optimizer:
         for group in self.param_groups:
             if params := [p for p in group["params"] if p.grad is not None]:
                 settings = {name: _setting(group, name) for name in self._setting_names} | options
-                self._update(params, [writable(p) for p in params], [p.grad.array for p in params], settings)
+                stored = [writable(p) for p in params]
+                weights = [_widened(w) for w in stored]
+                self._update(params, weights, [_widened(p.grad.array) for p in params], settings)
+                for own, wide in zip(stored, weights, strict=True):
+                    if wide is not own:
+                        own[...] = wide
 
     def _step_unless(self, skip: Tensor) -> Any:
         """`step`, unless the boolean `skip` is true. The built-in optimizers leave that decision to the GPU."""
@@ -96,6 +106,7 @@ class Optimizer:
             state = self.state[p]
             if name not in state:
                 state[name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
+            state[name] = widened(state[name])
             if type(state[name].array) is not type(p.array):
                 raise RuntimeError(
                     f"a parameter was moved to {p.device} after this optimizer's first step, and its state was not. "
@@ -134,6 +145,15 @@ class Optimizer:
         self.state = defaultdict(dict, state)
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update(copy.deepcopy(saved), params=group["params"])
+        self._loaded_rates = []
+        self._loaded_mid_schedule = any(
+            group.get("initial_lr", group["lr"]) != group["lr"] for group in groups if "lr" in group
+        )
+
+
+def _widened(array: Array) -> Array:
+    """Updates and their state are never float16, in which eps and a small gradient's square are 0."""
+    return array.astype(float32) if array.dtype == float16 else array
 
 
 def skippable(update: Callable[..., None]) -> Callable[..., None]:
@@ -167,4 +187,6 @@ def _fitted(name: str, value: Any, parameter: Tensor) -> Any:
         return copy.deepcopy(value)
     if value.ndim and value.shape != parameter.shape:
         raise ValueError(f"the saved {name} has shape {value.shape}, but its parameter has {parameter.shape}")
-    return value.detach().to(parameter.device, None if name == "step" else parameter.dtype).clone()
+    # A subclass's own `step` may keep float16 state; the built-in ones widen theirs at the next step.
+    is_wide_enough = name == "step" or (parameter.dtype == float16 and value.dtype == float32)
+    return value.detach().to(parameter.device, None if is_wide_enough else parameter.dtype).clone()

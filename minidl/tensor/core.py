@@ -69,6 +69,8 @@ class Tensor(OpMethods):
         if wanted and self._leaf_node is None:
             self._leaf_node = Node("leaf", self.array)
             self._leaf_node.keeper = weakref.ref(self)
+        if wanted:
+            self._storage.read_only = None
         self._node = self._leaf_node if wanted else None
 
     def requires_grad_(self, requires_grad: builtins.bool = True) -> Tensor:
@@ -140,6 +142,9 @@ class Tensor(OpMethods):
     def data(self, value: Tensor) -> None:
         if not isinstance(value, Tensor) or (self.requires_grad and not value.is_floating_point()):
             raise TypeError(f".data must be a Tensor, and floating-point if it requires grad; got {value!r}")
+        if self._storage.read_only:
+            raise RuntimeError(self._storage.read_only)
+        value._storage.read_only = None  # it has an owner now
         if not self.is_leaf and value._kind() != self._kind():
             raise RuntimeError(f"the .data of a computed tensor must stay {self._kind()}, got {value._kind()}")
         if value.array is not self.array:

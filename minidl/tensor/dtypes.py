@@ -81,7 +81,7 @@ def product_type(name: str, *operands: Tensor) -> Sequence[Tensor]:
     for x in operands:
         if not isinstance(x, core.Tensor):
             raise TypeError(f"{name} needs a Tensor, got {type(x).__name__}. Wrap it with minidl.tensor(...).")
-    if autocast_mode.get():
+    if (devices := autocast_mode.get()) and operands[0].device in devices:
         operands = tuple(x.to(float16) if x.dtype == float32 else x for x in operands)
     if any(x.dtype != operands[0].dtype for x in operands):
         raise TypeError(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
-if TYPE_CHECKING:
-    from contextlib import _GeneratorContextManager
+import numpy as np
 
+from minidl.backend.device import CPU, CUDA, Device
+
+if TYPE_CHECKING:
     from minidl.tensor.core import Tensor
     from minidl.tensor.tape import Step
 
@@ -28,7 +31,7 @@ class Observer(Protocol):
 
 
 grad_mode = ContextVar("grad_mode", default=True)
-autocast_mode = ContextVar("autocast_mode", default=False)
+autocast_mode = ContextVar("autocast_mode", default=frozenset[str]())  # the devices on which it is on
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 tape_exits: ContextVar[list[Tensor] | None] = ContextVar("tape_exits", default=None)  # collects what is detached
 
@@ -70,9 +73,27 @@ def is_grad_enabled() -> bool:
     return grad_mode.get()
 
 
-def autocast(enabled: bool = True) -> _GeneratorContextManager[None]:
+@contextmanager
+def autocast(
+    device_type: str | bool | None = None, dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
+) -> Iterator[None]:
     """Inside this block, convolutions and matrix products take float32 operands as float16.
 
-    Weights stay float32, and norms and losses compute in float32.
+    Weights stay float32, and norms and losses compute in float32. `device_type` limits the block to "cpu" or "cuda",
+    and `autocast(False)` turns it off on both. `cache_enabled` is a hint about speed, and has no effect.
     """
-    return switched(autocast_mode, enabled)
+    if not isinstance(device_type, str | None):
+        device_type, enabled = None, bool(device_type) and enabled
+    devices = {CPU, CUDA} if device_type is None else {Device(device_type)}
+    if enabled and dtype is None and device_type == CPU:
+        warnings.warn(
+            'autocast("cpu") asks for bfloat16, which minidl lacks, so this block computes in float32. '
+            "For float16, pass dtype=minidl.float16.",
+            stacklevel=3,
+        )
+        enabled = False
+    if enabled and dtype is not None and dtype not in (np.float16, np.float32):
+        raise TypeError(f"autocast computes in minidl.float16 or minidl.float32, not {dtype}")
+    is_on = enabled and (dtype is None or dtype == np.float16)
+    with switched(autocast_mode, autocast_mode.get() | devices if is_on else autocast_mode.get() - devices):
+        yield

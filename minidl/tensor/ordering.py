@@ -51,6 +51,8 @@ def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
 def argsort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
     """The positions that sort x along `dim`. Equal values keep their order, even if not `stable`."""
     xp, axis = x.device.xp, axis_of(dim, x.ndim)
+    if not x.ndim:
+        return argsort(x.view(1)).view(())
     if not descending:
         return core.Tensor(xp.argsort(x.array, axis, kind="stable"))
     from_the_end = xp.argsort(xp.flip(x.array, axis), axis, kind="stable")  # negating would wrap unsigned integers
@@ -66,6 +68,8 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = T
 @checked
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
     """(values, indices) of the k largest or smallest values along `dim`. They come in order even if not `sorted`."""
+    if not x.ndim:
+        return sort(x, dim) if k == 1 else topk(x.view(1), k, dim)
     if not 0 <= k <= x.size(dim):
         raise ValueError(f"topk: k is {k}, but dim {dim} of shape {x.shape} has {x.size(dim)} values")
     return _pick(x, dim, argsort(x, dim, largest).split([k, x.size(dim) - k], dim)[0])
@@ -76,11 +80,13 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The middle value, the lower of two, or NaN if there is one; or (values, indices) along `dim`."""
     if dim is None:
         return median(x.flatten(), 0).values
+    if not x.ndim:
+        return sort(x, dim)
     order = argsort(x, dim)  # NaN sorts last
     middle = order.narrow(dim, (x.size(dim) - 1) // 2, 1)
     return _pick(x, dim, order.narrow(dim, -1, 1).where(x.isnan().any(dim, keepdim=True), middle), keepdim)
 
 
 def _pick(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Ranked:
-    values = gather(x, dim, indices)
+    values = gather(x, dim, indices) if x.ndim else x.clone()
     return Ranked(values, indices) if keepdim else Ranked(values.squeeze(dim), indices.squeeze(dim))

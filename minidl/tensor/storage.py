@@ -29,6 +29,7 @@ class Storage:
     version = 0
     unclaimed = False  # true of a gradient that a kernel made for one leaf, which can keep it without a copy
     row_major = True  # false if a kernel chose another order in memory, which users must never notice
+    read_only: str | None = None  # why a write to this memory would be lost
     has_copies = False  # whether a view of it ever had to copy
     sharers: weakref.WeakValueDictionary[int, Tensor] | None = None  # made on first need: most memory has one tensor
 
@@ -78,6 +79,8 @@ def link(view: Tensor, base: Tensor, *, detached: bool = False, copied: bool = F
 def writable(tensor: Tensor) -> Array:
     """The array of `tensor`, for a write that the tape will not record."""
     array = tensor.array
+    if tensor._storage.read_only:
+        raise RuntimeError(tensor._storage.read_only)
     if 0 in array.strides and any(step == 0 and n > 1 for step, n in zip(array.strides, array.shape, strict=True)):
         raise RuntimeError("cannot write to an expanded tensor, whose elements share memory; clone() it first")
     if not getattr(array.flags, "writeable", True):

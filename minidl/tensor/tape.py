@@ -169,7 +169,7 @@ class _RuleModes:
         self.create_graph = create_graph
 
     def __enter__(self) -> None:
-        self.tokens = grad_mode.set(self.create_graph), autocast_mode.set(False), observer.set(None)
+        self.tokens = grad_mode.set(self.create_graph), autocast_mode.set(frozenset()), observer.set(None)
 
     def __exit__(self, *_: object) -> None:
         for token in self.tokens:

@@ -11,7 +11,7 @@ from minidl.backend import precision, seam
 from minidl.backend.device import CPU, CUDA, is_array
 from minidl.backend.recording import listener
 from minidl.tensor import Tensor
-from minidl.tensor.modes import observer, switched
+from minidl.tensor.modes import autocast_mode, observer, switched
 from minidl.tensor.storage import writable
 from minidl.training.footprint import Footprint
 
@@ -153,7 +153,7 @@ def _signature(leaf: Any) -> Any:
 def _switches() -> Any:
     """no_grad, autocast and the other blocks that the call is inside, and the TF32 switch."""
     blocks = {switch: value for switch, value in contextvars.copy_context().items() if isinstance(value, bool)}
-    return blocks, precision.allow_tf32
+    return blocks, autocast_mode.get(), precision.allow_tf32
 
 
 def _copy(leaf: Any) -> Any:

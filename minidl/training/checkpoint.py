@@ -1,20 +1,16 @@
 """What a checkpoint holds, and the two ways to use one: to go on training, or to classify."""
 
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from minidl.backend.random import default_generator
-from minidl.data import ImageData
 from minidl.serialization import load
 from minidl.training.batches import Inputs
 from minidl.training.classifier import Classifier
+from minidl.training.origins import note_edited_sources
 from minidl.training.parallel import gather
 from minidl.training.settings import Settings
 from minidl.training.trainer import Epoch, Tally, Trainer
@@ -34,33 +30,27 @@ def snapshot(trainer: Trainer) -> dict[str, Any]:
         "model": trainer.model.state_dict(),
         "optimizer": trainer.optimizer.state_dict()["state"],
         "scaler": trainer.scaler.state_dict(),
-        "random": gather(default_generator.get_state(), trainer.comm),
+        "random": gather(trainer._random.bit_generator.state, trainer.comm),
         "steps_done": trainer.steps_done,
         "tally": asdict(trainer.tally),
         "history": [record._asdict() for record in trainer.history],
+        **trainer.classifier._origin,
     }
 
 
 def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     """Bring a new trainer to the point of a `snapshot`."""
     trainer.model.load_state_dict(state["model"])
+    note_edited_sources(trainer.settings, state.get("sources", {}))
     trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state["optimizer"]})
     trainer.scaler.load_state_dict(state["scaler"])
     for _ in range(state["steps_done"]):
         trainer.schedule.step()
     rank = 0 if trainer.comm is None else trainer.comm.rank
     if rank < len(state["random"]):  # a rank that the run did not have before keeps its fresh stream
-        default_generator.set_state(state["random"][rank])
+        trainer._random.bit_generator.state = state["random"][rank]
     trainer.steps_done, trainer.tally = state["steps_done"], Tally(**state["tally"])
     trainer.history = [Epoch(**record) for record in state["history"]]
-
-
-def fingerprint(data: ImageData) -> int:
-    """A checksum that tells changed data from data that has only moved."""
-    checksum = 0
-    for array in (data.train.images, data.train.labels, data.test.images, data.test.labels):
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return checksum
 
 
 def checkpoint_path(run: str | os.PathLike[str]) -> Path:
@@ -115,4 +105,6 @@ def load_classifier(
     classifier = Classifier.untrained(moved, inputs, classes)
     classifier.model.load_state_dict(weights)
     classifier.model.eval()
+    classifier._origin.update({key: state[key] for key in ("data_fingerprint", "sources") if key in state})
+    note_edited_sources(moved, state.get("sources", {}))
     return classifier

@@ -2,18 +2,21 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from minidl import serialization
 from minidl.data import Split, load
+from minidl.data.splits import HeldOut, class_name
 from minidl.layers import Module
 from minidl.tensor import Tensor
 from minidl.tensor.modes import autocast, no_grad
 from minidl.training.batches import Inputs
 from minidl.training.models import build_model
+from minidl.training.origins import as_trained
 from minidl.training.settings import Settings
 
 _LEAST_BATCH = 64
@@ -27,6 +30,7 @@ class Classifier:
     inputs: Inputs
     classes: list[str]
     settings: Settings
+    _origin: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # see origins.py
 
     @classmethod
     def untrained(cls, settings: Settings, inputs: Inputs, classes: list[str]) -> "Classifier":
@@ -76,15 +80,37 @@ class Classifier:
         """The test images of `data`, by default the model's own, at the model's size and labelled in its order."""
         source, (_, height, width) = data or self.settings.data, self.inputs.shape
         found = load(source, size=(height, width))
-        if set(found.classes) <= set(self.classes):
-            label_of = {name: label for label, name in enumerate(self.classes)}
+        if unchanged := as_trained(found, self._origin.get("data_fingerprint")):
+            if data is None:  # whatever its classes are called now
+                return unchanged.test
+            found = unchanged
+        elif "data_fingerprint" in self._origin:
+            self._guard_against_training_images(source, isinstance(found.test, HeldOut))
+        label_of = {class_name(name): label for label, name in enumerate(self.classes)}
+        if set(found.classes) <= set(label_of):
             relabelled = np.array([label_of[name] for name in found.classes])[found.test.labels]
             return found.test if found.classes == self.classes else Split(found.test.images, relabelled)
         if len(found.classes) == len(self.classes) and (_are_numbered(found.classes) or _are_numbered(self.classes)):
             warnings.warn(f"{source} names its classes otherwise, so they are matched by number.", stacklevel=2)
             return found.test
-        unknown = next(name for name in found.classes if name not in self.classes)
+        unknown = next(name for name in found.classes if name not in label_of)
         raise ValueError(f"{source} has the class {unknown!r}, which the model was not trained on")
+
+    def _guard_against_training_images(self, source: str, is_held_out: bool) -> None:
+        """For data that is not what the model was trained on."""
+        is_own = Path(source).expanduser().resolve() == Path(self.settings.data).expanduser().resolve()
+        if is_own and is_held_out:
+            raise ValueError(
+                f"{source} has changed since the model was trained, and has no test split, so the images held out now "
+                "would include training images. Put the data back as it was, train again, or give other data as --data."
+            )
+        if is_own or is_held_out:
+            change = "has changed since" if is_own else "has no test split, and is not the data on which"
+            warnings.warn(
+                f"{source} {change} the model was trained. If its test images include training images, the accuracy "
+                "is too high.",
+                stacklevel=3,
+            )
 
 
 def _are_numbered(classes: list[str]) -> bool:

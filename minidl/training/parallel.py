@@ -22,6 +22,8 @@ from minidl.tensor.shapes import cat
 
 __all__ = ["DataParallel", "all_reduce", "shard", "world"]
 
+_RANK_VARIABLES = {"PMIX_RANK", "PMI_RANK", "PMI_ID"}
+
 Batch = TypeVar("Batch", Tensor, np.ndarray)
 
 
@@ -31,7 +33,11 @@ def world() -> Communicator:
 
     From here on, the ranks on one machine share its cores, and an uncaught exception on any rank ends them all.
     """
-    started = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)  # MPICH; Open MPI
+    started = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 0)  # MPICH; Open MPI
+    if not started and os.environ.keys() & _RANK_VARIABLES:  # a launcher that gives no size, such as Slurm's
+        started = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0)
+    elif not started:
+        return None
     if started == 1:
         return None
     try:
@@ -39,7 +45,9 @@ def world() -> Communicator:
     except ImportError as error:
         raise RuntimeError(f"running under mpiexec needs minidl's extra `mpi`: {error}") from error
     comm = MPI.COMM_WORLD
-    if comm.size != started:
+    if comm.size == 1 and not started:
+        return None
+    if started and comm.size != started:
         raise RuntimeError(
             f"mpiexec started {started} ranks, but mpi4py sees {comm.size}. Use the mpiexec of the MPI that it loads."
         )

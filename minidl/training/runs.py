@@ -10,10 +10,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from minidl.data import ImageData
 from minidl.layers.norm.sync import Communicator
-from minidl.serialization import _replace_file, save
+from minidl.serialization import save
+from minidl.system import remove_file, replace_file, unless_held
 from minidl.training import checkpoint, plots
+from minidl.training.batches import load_data
 from minidl.training.checkpoint import CHECKPOINT, FORMAT_VERSION
+from minidl.training.origins import as_trained
 from minidl.training.parallel import gather, is_first
 from minidl.training.settings import Settings
 from minidl.training.trainer import Trainer
@@ -47,11 +51,13 @@ class Run(contextlib.ExitStack):
             self._refuse_to_replace(out)
 
         # A resumed run needs its first weights no more, and their file may be gone.
-        self.trainer = Trainer(replace(settings, weights=None) if self._state else settings, comm=comm)
-        self.trainer.settings, self._fingerprint = settings, checkpoint.fingerprint(self.trainer.data)
+        data = self._data_to_go_on_with(settings, out) if out and self._state else None
+        self.trainer = Trainer(replace(settings, weights=None) if self._state else settings, data, comm)
+        self.trainer.settings, self.has_checkpoint = settings, bool(self._state)
         self.folder = self._agreed(out or (_new_folder(settings) if is_first(comm) else None))
         if self._state:
-            self._restore(self._state)
+            with checkpoint.blaming(self.folder / CHECKPOINT):
+                checkpoint.restore(self.trainer, self._state)
 
     def __enter__(self) -> "Run":
         if not is_first(self.comm):
@@ -62,7 +68,8 @@ class Run(contextlib.ExitStack):
             if not self._state:
                 self._refuse_to_replace(self.folder)  # again, as another run may have ended here meanwhile
             for draft in self.folder.glob(".*.partial"):  # what a kill left of a save
-                draft.unlink()
+                with contextlib.suppress(PermissionError):
+                    draft.unlink()
             if not self._overwrite:
                 self._write_settings()
             if self._state:  # the kill may have come between the checkpoint and the files that follow from it
@@ -104,41 +111,47 @@ class Run(contextlib.ExitStack):
             )
         return settings
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        with checkpoint.blaming(self.folder / CHECKPOINT):
-            if state["data_fingerprint"] != self._fingerprint:
-                raise ValueError(
-                    f"cannot resume: {self.trainer.settings.data} is not the data that {self.folder} was trained on "
-                    f"(then {state['settings']['data']})"
-                )
-            checkpoint.restore(self.trainer, state)
+    def _data_to_go_on_with(self, settings: Settings, folder: Path) -> ImageData:
+        with checkpoint.blaming(folder / CHECKPOINT):
+            if data := as_trained(load_data(settings), self._state["data_fingerprint"]):
+                return data
+            raise ValueError(
+                f"cannot resume: {settings.data} is not the data that {folder} was trained on "
+                f"(then {self._state['settings']['data']})"
+            )
 
     def save(self) -> None:
         """Write the checkpoint, then what follows from it. A diverged trainer raises, and the last one stays."""
-        state = checkpoint.snapshot(self.trainer) | {"data_fingerprint": self._fingerprint}
+        state = checkpoint.snapshot(self.trainer)
         if not is_first(self.comm):
             return
         save(state, self.folder / CHECKPOINT)
+        self.has_checkpoint = True
         if self._overwrite:  # only now, so that a run that fails to start costs nothing
             for name in _RESULTS[1:]:
-                (self.folder / name).unlink(missing_ok=True)
+                with unless_held(self.folder / name):
+                    remove_file(self.folder / name)
             self._write_settings()
             self._overwrite = False
         self._write_results()
 
     def _write_settings(self) -> None:
         contents = {"format_version": FORMAT_VERSION, "settings": asdict(self.trainer.settings)}
-        _replace_file(self.folder / _SETTINGS, f"{json.dumps(contents, indent=2)}\n".encode())
+        with unless_held(self.folder / _SETTINGS):
+            replace_file(self.folder / _SETTINGS, f"{json.dumps(contents, indent=2)}\n".encode())
 
     def _write_results(self) -> None:
-        save(self.trainer.model.state_dict(), self.folder / _WEIGHTS)
+        with unless_held(self.folder / _WEIGHTS):
+            save(self.trainer.model.state_dict(), self.folder / _WEIGHTS)
         lines = "".join(f"{json.dumps(record._asdict())}\n" for record in self.trainer.history)
-        _replace_file(self.folder / _METRICS, lines.encode())
+        with unless_held(self.folder / _METRICS):
+            replace_file(self.folder / _METRICS, lines.encode())
 
     def draw(self) -> None:
         """Draw the curves of the epochs so far."""
-        if is_first(self.comm) and self.trainer.history:
-            plots.plot_curves(self.trainer.history, self.trainer.settings.title, self.folder / _CURVES)
+        if is_first(self.comm) and self.trainer.history and self.has_checkpoint:
+            with unless_held(self.folder / _CURVES):
+                plots.plot_curves(self.trainer.history, self.trainer.settings.title, self.folder / _CURVES)
 
 
 def _saved_settings(folder: Path) -> Settings | None:

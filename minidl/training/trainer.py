@@ -11,7 +11,7 @@ import numpy as np
 
 from minidl import optim
 from minidl.backend import seam
-from minidl.backend.random import manual_seed
+from minidl.backend.random import default_generator, manual_seed
 from minidl.data import ImageData
 from minidl.layers import functional as F
 from minidl.layers.norm.sync import Communicator
@@ -20,6 +20,7 @@ from minidl.tensor.shapes import stack
 from minidl.training.batches import DROPOUT, Batches, limited, load_data, stream
 from minidl.training.capture import capture
 from minidl.training.classifier import Classifier
+from minidl.training.origins import fingerprint, source_checksums
 from minidl.training.parallel import DataParallel, all_reduce, gather, shard
 from minidl.training.settings import Settings
 
@@ -56,7 +57,7 @@ class Trainer:
     """A run in progress: its `model`, the `history` of finished epochs, and `steps_done` out of `total_steps`.
 
     `data` saves loading `settings.data` again. With `comm`, each batch is split over its ranks.
-    It seeds the global random stream.
+    It seeds the global random stream, and goes on with that stream at each step, whatever is seeded meanwhile.
     """
 
     def __init__(self, settings: Settings, data: ImageData | None = None, comm: Communicator = None) -> None:
@@ -70,11 +71,13 @@ class Trainer:
 
         manual_seed(settings.seed)
         self.classifier = Classifier.untrained(settings, self.batches.inputs, self.data.classes)
+        self.classifier._origin.update(data_fingerprint=fingerprint(self.data), sources=source_checksums(settings))
         self.model = self.classifier.model
         if settings.weights:
             self.classifier.load_weights(settings.weights)
         self._parallel = DataParallel(self.model, comm)
         manual_seed(int(stream(settings.seed, DROPOUT, 0 if comm is None else comm.rank).integers(2**63)))
+        self._random = default_generator._host
 
         self.optimizer = _optimizer(self.classifier)
         self.schedule = _schedule(settings, self.optimizer, self.total_steps)
@@ -101,6 +104,7 @@ class Trainer:
         while self.steps_done < self.total_steps:
             start = time.perf_counter()
             for images, labels in self.batches.starting_at(self.steps_done):
+                default_generator._host = self._random
                 if not self.model.training:
                     self.model.train()
                 self._unread.append(self._step(shard(images, self.comm), shard(labels, self.comm)))

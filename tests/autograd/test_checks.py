@@ -3,7 +3,7 @@ import pytest
 
 import minidl
 from minidl import layers as nn
-from minidl.autograd import gradcheck, gradgradcheck
+from minidl.autograd import Function, gradcheck, gradgradcheck
 from minidl.tensor.primitive import primitive
 
 
@@ -143,3 +143,22 @@ def test_bad_arguments_are_refused():
         gradcheck(lambda x: x.sum().item(), x)
     with pytest.raises(ValueError, match="must be positive"):
         gradcheck(minidl.exp, x, eps=0)
+
+
+@pytest.mark.parametrize("fast_mode", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 4, 9])
+@pytest.mark.parametrize("misuse", [minidl.abs, minidl.relu, lambda dy: dy.clamp(-5, 5), lambda dy: dy.clamp(max=9)])
+def test_a_rule_that_is_right_for_some_gradients_only_fails(misuse, count, fast_mode):
+    class Sigmoid(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.sigmoid())
+            return y
+
+        @staticmethod
+        def backward(ctx, dy):
+            (y,) = ctx.saved_tensors
+            return misuse(dy) * y * (1 - y)
+
+    x = minidl.linspace(-1, 1, count, dtype=minidl.float64, requires_grad=True)
+    assert not gradcheck(Sigmoid.apply, x, fast_mode=fast_mode, raise_exception=False)

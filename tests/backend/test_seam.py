@@ -39,6 +39,12 @@ def test_a_kernel_that_fails_does_not_fall_back():
     [
         ("", "reference", "2.0 MINIDL_KERNELS=reference is set"),
         ("import sys; sys.modules['numba'] = None;", "", "2.0 numba is not installed"),
+        (
+            "import sys; sys.modules['numba'] = n = type(sys)('n'); n.__version__ = '0.60.0';",
+            "",
+            "2.0 numba 0.60.0 is too old",
+        ),
+        ("import sys; sys.modules['llvmlite'] = None;", "", "2.0 numba "),
         ("", "quick", "ValueError: MINIDL_KERNELS is 'quick'"),
     ],
 )

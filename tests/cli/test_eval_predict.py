@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -6,9 +8,11 @@ import pytest
 from PIL import Image
 
 from minidl.training import plots
-from tests.training.jobs import stripes
+from tests.data.forms import write_idx
+from tests.training.jobs import ENVIRONMENT, MINIDL, stripes
 
-NAMES = ["$\\nonsense$", "<b>", "a_b^c"]  # sorted, as folders are
+# Sorted, as folders are. Windows allows neither a backslash nor an angle bracket in a name.
+NAMES = ["$x_^$", "&amp;", "a_b^c"] if os.name == "nt" else ["$\\nonsense$", "<b>", "a_b^c"]
 
 
 def write_folders(root, names=NAMES):
@@ -34,7 +38,9 @@ def test_eval_counts_by_class_and_draws_names_as_typed(cli, trained, monkeypatch
     shutil.move(f"images/test/{NAMES[0]}/0.png", f"images/test/{NAMES[1]}")
     monkeypatch.chdir("run")
     expected = [[NAMES[0], "3", "100.00%"], [NAMES[1], "5", "80.00%"], [NAMES[2], "4", "100.00%"]]
-    assert table(cli("eval", ".")) == [*expected, ["all", "12", "91.67%"]]
+    printed, note = cli("eval", ".").split("note: ")
+    assert table(printed) == [*expected, ["all", "12", "91.67%"]]
+    assert "has changed since the model was trained" in note
     assert all(Image.open(name).width > 300 for name in ("confusion.png", "mistakes.png"))
 
 
@@ -56,17 +62,17 @@ def test_predict_takes_any_size_and_mode_and_needs_no_data(cli, trained):
     image = stripes().test.images[1, 0]
     Image.fromarray(image).resize((300, 200), Image.NEAREST).convert("RGB").save("photo.jpg")
     Image.fromarray(255 - image).save("ink.png")
-    assert cli("predict", "run/checkpoint.safetensors", "photo.jpg").startswith("photo.jpg: <b> (")
+    assert cli("predict", "run/checkpoint.safetensors", "photo.jpg").startswith(f"photo.jpg: {NAMES[1]} (")
     assert "Try --invert" in cli("predict", "run", "ink.png")
     printed = cli("predict", "run", "ink.png", "--invert", "--top", 3)
-    assert printed.startswith("ink.png: <b> (")
+    assert printed.startswith(f"ink.png: {NAMES[1]} (")
     assert (printed.count("%"), "note" in printed) == (3, False)
 
 
 def test_predict_answers_for_the_good_files_and_names_the_bad(cli, trained):
     Path("broken.png").write_text("no picture")
-    printed = cli("predict", "run", "broken.png", "gone.png", "images/test/<b>/1.png", status=1)
-    assert all(text in printed for text in ("broken.png is damaged", "gone.png", "1.png: <b>"))
+    printed = cli("predict", "run", "broken.png", "gone.png", f"images/test/{NAMES[1]}/1.png", status=1)
+    assert all(text in printed for text in ("broken.png is damaged", "gone.png", f"1.png: {NAMES[1]}"))
 
 
 def test_what_is_not_a_run_is_explained(cli, trained):
@@ -77,3 +83,39 @@ def test_what_is_not_a_run_is_explained(cli, trained):
     path = Path("run/checkpoint.safetensors")
     path.write_bytes(path.read_bytes()[:-100])
     assert "cut off" in cli("eval", "run", status=1)
+
+
+def test_eval_refuses_a_held_out_split_that_has_moved(cli, no_curves):
+    write_folders(Path("images"))
+    cli("train", "--data", "images/train", "--model", "mlp", "--epochs", 1, "--out", "run")
+    shutil.copytree("images/train", "copy")
+    assert "too high" not in cli("eval", "run") + cli("eval", "run", "--data", "copy")
+    for folder in ("images/train", "copy"):
+        shutil.copy(f"images/test/{NAMES[0]}/0.png", f"{folder}/{NAMES[0]}/new.png")
+    for more in ([], ["--data", "images/train"]):
+        assert "would include training images" in cli("eval", "run", *more, status=1)
+    assert "too high" in cli("eval", "run", "--data", "copy")
+
+
+def test_a_run_that_learned_emnist_sideways_goes_on_seeing_it_so(cli, no_curves):
+    write_idx(Path("data"))
+    cli("train", "--data", "data", "--model", "mlp", "--epochs", 3, "--out", "run")
+    before = cli("eval", "run")
+    for path in list(Path("data").iterdir()):
+        path.rename(path.with_name(f"emnist-digits-{path.name}"))
+    assert cli("eval", "run") == before
+    assert "already finished" in cli("train", "--resume", "--out", "run")
+
+
+def test_predict_expands_a_pattern_that_the_shell_left(cli, trained):
+    assert len(cli("predict", "run", "images/test/a*/*.png").splitlines()) == 4
+    assert "No such file" in cli("predict", "run", "*.png", status=1)
+
+
+def test_a_class_name_that_the_output_cannot_hold_is_escaped(cli, no_curves):
+    write_folders(Path("images"), ["a", "b", "猫"])
+    cli("train", "--data", "images", "--model", "mlp", "--epochs", 1, "--out", "run")
+    result = subprocess.run(
+        [*MINIDL, "eval", "run"], env=ENVIRONMENT | {"PYTHONIOENCODING": "cp1252"}, capture_output=True
+    )
+    assert result.returncode == 0 and b"\\u732b" in result.stdout and Path("run/mistakes.png").exists()

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+import sys
 import time
 from dataclasses import fields
 from pathlib import Path
@@ -83,6 +84,20 @@ def test_ctrl_c_saves_and_resume_ends_with_the_same_bits(cli, train, at_step, mo
     assert "already finished" in cli("train", "--resume", "--out", "../broken")
 
 
+@pytest.mark.parametrize("name", [name for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)])
+def test_being_stopped_saves_as_ctrl_c_does(cli, train, at_step, name):
+    number = getattr(signal, name)
+    earlier = signal.signal(number, lambda *_: pytest.fail("the signal was not taken"))
+    try:
+        at_step(2, lambda _: [signal.raise_signal(number) for _ in range(2)])
+        assert "Saved at step 2 of 12" in cli(*train, "--out", "run", status=128 + number)
+        signal.signal(number, signal.SIG_IGN)  # as under nohup
+        at_step(4, lambda _: signal.raise_signal(number))
+        assert "Test accuracy" in cli(*train, "--out", "run", "--resume")
+    finally:
+        signal.signal(number, earlier)
+
+
 def test_the_fast_kernels_resume_with_the_same_bits(train, at_step, tmp_path):
     command = [*train, "--model", "cnn", "--resume", "--out"]
     assert main([*command, str(tmp_path / "whole")]) == 0
@@ -102,6 +117,7 @@ def test_a_gpu_run_resumes_on_either_device_and_is_used_on_the_cpu(train, at_ste
     assert (classifier.probabilities(test.images).argmax(1) == test.labels).mean() > 0.9
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_sigkill_at_random_moments_changes_no_bit(cli, train):
     train, rng, folder = [*train, "--epochs", str(4 * KILLS)], random.Random(0), Path("broken")
     cli(*train, "--out", "whole")
@@ -149,6 +165,7 @@ def test_another_programs_files_are_left_alone(cli, train, name, more):
     assert Path(name).read_text() == "{}"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no lock on a folder")
 def test_two_runs_cannot_share_a_folder(cli, train, at_step):
     refusals = []
     at_step(1, lambda _: refusals.append(cli(*train, "--out", "run", status=1)))
@@ -177,6 +194,29 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(cli, train, at_ste
     state = minidl.load("run/checkpoint.safetensors")
     assert state["steps_done"] == step - 1
     assert all(value.isfinite().all() for value in state["model"].values())
+
+
+def test_a_run_that_diverges_before_saving_does_not_claim_the_one_it_was_to_replace(cli, train, at_step):
+    cli(*train, "--out", "run")
+    at_step(1, lambda trainer: next(trainer.model.parameters()).data.fill_(np.nan))
+    printed = cli(*train, "--out", "run", "--overwrite", status=1)
+    assert "diverged" in printed and "checkpoint" not in printed
+
+
+def test_a_checkpoint_with_zeroed_tensors_is_refused(cli, train):
+    cli(*train, "--out", "run")
+    data = (path := Path("run/checkpoint.safetensors")).read_bytes()
+    path.write_bytes(data[: 8 + int.from_bytes(data[:8], "little")].ljust(len(data), b"\0"))
+    assert "damaged" in cli("eval", "run", status=1)
+    assert "damaged" in cli(*train, "--out", "run", "--resume", status=1)
+
+
+def test_an_edited_model_file_is_noted(cli, train):
+    cli(*train, "--out", "run")
+    assert "edited" not in cli("eval", "run")
+    Path("net.py").write_text(Path("net.py").read_text().replace("nn.ReLU()", "nn.Tanh()"))
+    assert "has been edited" in cli("eval", "run")
+    assert "has been edited" in cli(*train, "--out", "run", "--resume")
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(cli, train, at_step, monkeypatch):

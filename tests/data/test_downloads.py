@@ -1,6 +1,7 @@
 """Data by name, against a server on the loopback address. No test knows the real mirrors."""
 
 import hashlib
+import os
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -24,7 +25,18 @@ def site(tmp_path, monkeypatch):
         archive = forms.pack(forms.write_cifar_binary(tmp_path / "cifar", hundred=count == 100), "gztar")
         archive.rename(root / f"second/cifar-{count}-binary.tar.gz")
 
+    faults = []
+
     class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            fault = faults.pop() if faults and self.path.startswith("/second") else None
+            if fault == "cut":
+                self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nthe start")
+            elif fault:
+                self.send_error(fault)
+            else:
+                super().do_GET()
+
         def log_request(self, *_):
             requests.append(self.path)
 
@@ -38,6 +50,7 @@ def site(tmp_path, monkeypatch):
         for name, source in downloads.SOURCES.items()
     }
     monkeypatch.setattr(downloads, "SOURCES", sources)
+    monkeypatch.setattr(downloads, "_PAUSES", (0, 0, 0), raising=False)
     monkeypatch.setenv("MINIDL_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
@@ -46,7 +59,7 @@ def site(tmp_path, monkeypatch):
         server.shutdown()
         server.server_close()
 
-    yield SimpleNamespace(root=root, requests=requests, cache=tmp_path / "cache", stop=stop)
+    yield SimpleNamespace(root=root, requests=requests, cache=tmp_path / "cache", stop=stop, faults=faults)
     stop()
 
 
@@ -91,3 +104,19 @@ def test_a_folder_of_the_same_name_goes_first_if_it_holds_data(site, tmp_path):
     assert_same(load("cifar10"), COLOUR)
     forms.write_npz(tmp_path / "cifar10", GREY)
     assert_same(load("cifar10"), GREY)
+
+
+def test_a_passing_fault_is_tried_again(site):
+    site.faults += [503, "cut"]
+    assert_same(load("cifar10"), COLOUR)
+    assert site.requests.count("/first/cifar-10-binary.tar.gz") == 1  # a 404 is final
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_a_download_can_be_read_by_whoever_the_umask_allows(site):
+    earlier = os.umask(0o027)
+    try:
+        load("cifar10")
+    finally:
+        os.umask(earlier)
+    assert [path.stat().st_mode & 0o777 for path in (site.cache / "cifar10").iterdir()] == [0o640]

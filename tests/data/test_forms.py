@@ -68,7 +68,7 @@ GREY_FORMS = {
     "IDX, only said to be gzipped": partial(idx, name="{}-{}-idx{}-ubyte.gz"),
     "IDX, names with a dot": partial(idx, name="{}-{}.idx{}-ubyte"),
     "IDX, by one of its files": lambda root, data: idx(root, data) / "train-images-idx3-ubyte",
-    "IDX, with a prefix": partial(idx, name="emnist-digits-{}-{}-idx{}-ubyte"),
+    "IDX, with a prefix": partial(idx, name="kmnist-digits-{}-{}-idx{}-ubyte"),
     "IDX, Kaggle": kaggle_idx,
     "IDX, Kaggle zip": lambda root, data: pack(kaggle_idx(root, data), "zip", wrapped=False),
     "IDX, gzipped in a tar": lambda root, data: pack(idx(root, data, packed=True), "tar"),
@@ -172,6 +172,7 @@ def test_fashion_mnist_is_known_by_its_folder(tmp_path):
     assert load(idx(tmp_path / "FashionMNIST/raw")).classes[1] == "Trouser"
 
 
+@pytest.mark.filterwarnings("ignore:.*may be slips")
 def test_without_a_test_split_a_fixed_tenth_of_each_class_is_held_out(tmp_path):
     labels = np.repeat([0, 1, 2], [30, 20, 1])
     np.savez(tmp_path / "all.npz", x=np.arange(51, dtype=np.uint8).repeat(4).reshape(51, 2, 2), y=labels)
@@ -209,6 +210,7 @@ def test_a_column_of_notes_is_left_out_with_a_warning(tmp_path):
         assert_same(load(tables(tmp_path, header="label", edit=lambda text: text.replace("\n", ",note\n"))), GREY)
 
 
+@pytest.mark.filterwarnings("ignore:.*nearly black")
 def test_labels_in_a_table_may_be_names(tmp_path):
     put(tmp_path / "train.csv", 'zèbre,1,2,3,4\n"cat, wild",5,6,7,8\n'.encode())
     put(tmp_path / "test.csv", "zèbre,9,9,9,9\n".encode())
@@ -220,6 +222,7 @@ def test_labels_in_a_table_may_be_names(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*nearly black")
 def test_a_first_row_is_not_a_header_just_because_its_label_is_y(tmp_path):
     for name in ("train.csv", "test.csv"):
         put(tmp_path / name, b"y,0,9,9,0\nx,9,0,0,9\n")

@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import minidl
 from minidl import nn, tensor
 from minidl.layers import functional as F
+from tests.oracle import from_pytorch
 from tests.tensor.cases import assert_same, make_inputs, with_derivatives
 
 IMAGE, ROWS = (2, 2, 4, 5), (3, 4)
@@ -30,16 +32,14 @@ LAYERS = {
 
 @pytest.mark.parametrize(("spelling", "arguments"), LAYERS.items(), ids=LAYERS)
 def test_layer_matches_pytorch(spelling, arguments, device):
-    torch = pytest.importorskip("torch")
-
-    def results(library, layer, device):
+    def results(library, device="cpu"):
+        layer, rng = eval(spelling, dict(vars(library.nn))).double().to(device), np.random.default_rng(2)
+        layer.load_state_dict({k: library.tensor(rng.normal(size=v.shape)) for k, v in layer.state_dict().items()})
         x, image = make_inputs([ROWS, IMAGE], library, device=device)
         names = {"layer": layer, "x": x, "image": image, "labels": library.tensor([3, 0, 0], device=device)}
         return with_derivatives([eval(f"layer({arguments})", names)], [x, image, *layer.parameters()], library)
 
-    theirs, ours = (eval(spelling, dict(vars(package))).double() for package in (torch.nn, nn))
-    ours.to(device).load_state_dict({key: value.numpy() for key, value in theirs.state_dict().items()})
-    assert_same(results(minidl, ours, device), results(torch, theirs, "cpu"), 1e-9)
+    assert_same(results(minidl, device), from_pytorch((spelling, arguments), results), 1e-9)
 
 
 @pytest.mark.parametrize(

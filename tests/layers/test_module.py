@@ -1,6 +1,7 @@
 """What a module holds, and surgery on it."""
 
 import copy
+import threading
 
 import pytest
 
@@ -115,3 +116,22 @@ def test_clipping_and_vectors(device):
     assert [*a.grad.tolist(), *b.grad.tolist()] == pytest.approx([1.5, 0, -1.75])
     nn.utils.vector_to_parameters(a.new_tensor([1, 2, 3]), [a, b])
     assert nn.utils.parameters_to_vector([b, a]).tolist() == [2, 3, 1]
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.GhostBatchNorm, nn.SyncBatchNorm, nn.SwitchableNorm])
+def test_a_state_from_before_batches_were_counted_loads(norm):
+    model = nn.Sequential(norm(2))
+    state = {key: value + 1 for key, value in model.state_dict().items() if "num_batches" not in key}
+    assert model.load_state_dict(state) == ([], []) and "0.num_batches_tracked" not in state
+    assert (model[0].running_var.tolist(), model[0].num_batches_tracked.item()) == ([2, 2], 0)
+
+
+def test_a_frozen_batch_norm_loads_the_state_of_one_that_trained():
+    assert nn.FrozenBatchNorm(2).load_state_dict(nn.BatchNorm2d(2).state_dict()) == ([], [])
+
+
+def test_a_copy_of_a_sync_batch_norm_keeps_its_communicator():
+    layer = nn.SyncBatchNorm(2)
+    layer.comm = threading.Lock()  # like a duplicated communicator, it cannot be copied
+    twin = copy.deepcopy(nn.Sequential(layer))[0]
+    assert twin.comm is layer.comm and twin.weight is not layer.weight

@@ -1,10 +1,12 @@
 """Schedules give PyTorch's rates, also when resumed."""
 
+import copy
 import io
 
 import pytest
 
 import minidl
+from tests.oracle import from_pytorch
 
 SCHEDULES = [
     "StepLR(o, 3, 0.5)",
@@ -40,7 +42,7 @@ def follow(parts, steps):
 
 @pytest.mark.parametrize("spelling", SCHEDULES)
 def test_rates_match_pytorch_across_a_checkpoint(spelling):
-    expected = follow(build(pytest.importorskip("torch"), spelling), 11)
+    (expected,) = from_pytorch(spelling, lambda torch: [follow(build(torch, spelling), 11)])
     before, after, file = build(minidl, spelling), build(minidl, spelling), io.BytesIO()
     seen = follow(before, 5)
     minidl.save([part.state_dict() for part in before], file)
@@ -76,3 +78,76 @@ def test_mistakes_are_named():
     _, steps, cosine = build(minidl, "StepLR(o, 3), CosineAnnealingLR(o, 3)")
     with pytest.raises(ValueError, match="not from a StepLR"):
         steps.load_state_dict(cosine.state_dict())
+
+
+def saved_after(spelling, steps):
+    parts = build(minidl, spelling)
+    follow(parts, steps)
+    return copy.deepcopy([part.state_dict() for part in parts]), follow(parts, 5)
+
+
+@pytest.mark.parametrize("steps", [2, 3, 6])
+@pytest.mark.parametrize("way", ["optimizer before building", "optimizer last", "schedules alone"])
+@pytest.mark.parametrize("spelling", SCHEDULES)
+def test_every_order_of_loading_gives_the_unbroken_rates(spelling, way, steps):
+    (optimizer_state, *states), expected = saved_after(spelling, steps)
+    parts = build(minidl, spelling, optimizer_state if way == "optimizer before building" else None)
+    for scheduler, state in zip(parts[1:], states, strict=True):
+        scheduler.load_state_dict(state)
+    if way == "optimizer last":
+        parts[0].load_state_dict(optimizer_state)
+    assert follow(parts, 5) == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("steps", [2, 3, 6])
+@pytest.mark.parametrize("behind", [0, 1], ids=["saved after the scheduler's step", "saved before it"])
+@pytest.mark.parametrize("spelling", SCHEDULES[:7])
+def test_last_epoch_gives_the_unbroken_rates(spelling, behind, steps):
+    optimizer_state = saved_after(spelling, steps - behind)[0][0]
+    parts = build(minidl, f"{spelling[:-1]}, last_epoch={steps - 1})", optimizer_state)
+    assert follow(parts, 5) == pytest.approx(saved_after(spelling, steps)[1], rel=1e-9)
+
+
+def test_a_schedule_that_would_start_again_from_a_loaded_rate_says_so():
+    (optimizer_state, _), _ = saved_after("CosineAnnealingLR(o, 12)", 6)
+    with pytest.warns(UserWarning, match="load the scheduler's state_dict too"):
+        follow(build(minidl, "CosineAnnealingLR(o, 12)", optimizer_state), 1)
+
+
+def test_a_rate_set_by_hand_between_the_two_loads_stays():
+    (optimizer_state, state), _ = saved_after("StepLR(o, 3)", 4)
+    optimizer, scheduler = build(minidl, "StepLR(o, 3)")
+    optimizer.load_state_dict(optimizer_state)
+    optimizer.param_groups[0]["lr"] = 7
+    scheduler.load_state_dict(state)
+    assert optimizer.param_groups[0]["lr"] == 7
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("metric", [-2.0, 0.0, 2.0])
+def test_a_flat_metric_of_any_sign_is_a_plateau(mode, metric):
+    _, scheduler = build(minidl, f"ReduceLROnPlateau(o, {mode!r}, patience=1)")
+    for _ in range(3):
+        scheduler.step(metric)
+    assert scheduler.get_last_lr() == pytest.approx([0.01, 0.05])
+
+
+@pytest.mark.parametrize(
+    ("spelling", "rate"),
+    [
+        ("LambdaLR(o, lambda t: 0.5**t)", 1.0),
+        ("CosineAnnealingLR(o, 1)", 4.0),
+        ("SequentialLR(o, [LinearLR(o), LambdaLR(o, lambda t: 0.25)], [1])", 1.0),
+        ("LambdaLR(o, [abs, float])", None),
+        ("OneCycleLR(o, 1, 9)", None),
+    ],
+)
+def test_a_group_added_later_is_scheduled_or_refused(spelling, rate):
+    optimizer, scheduler = build(minidl, spelling)
+    optimizer.add_param_group({"params": [minidl.zeros(1, requires_grad=True)], "lr": 4.0})
+    if rate is None:
+        with pytest.raises(ValueError, match="Add the group first"):
+            scheduler.step()
+        assert scheduler.last_epoch == 0
+    else:
+        assert follow([optimizer, scheduler], 2) and optimizer.param_groups[2]["lr"] == pytest.approx(rate)

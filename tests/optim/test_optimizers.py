@@ -6,6 +6,7 @@ import pytest
 
 import minidl
 from minidl import optim
+from tests.oracle import from_pytorch
 
 CASES = [
     ("SGD", {"lr": 0.1}),
@@ -42,16 +43,14 @@ def train(params, optimizer, steps):
 @each_optimizer
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 2e-4)])
 def test_weights_and_state_match_pytorch(name, settings, dtype, tolerance, device):
-    torch = pytest.importorskip("torch")
-    ours, theirs = make(minidl, name, settings, dtype, device), make(torch, name, settings, dtype)
-    train(*ours, range(5))
-    train(*theirs, range(5))
-    for p, q in zip(ours[0], theirs[0], strict=True):
-        np.testing.assert_allclose(p.tolist(), q.tolist(), rtol=tolerance, atol=tolerance)
-        state, expected = ours[1].state[p], theirs[1].state[q]
-        assert state.keys() == expected.keys()
-        for key in state:
-            np.testing.assert_allclose(state[key].tolist(), expected[key].tolist(), rtol=tolerance, atol=tolerance)
+    def results(library, device="cpu"):
+        params, optimizer = make(library, name, settings, dtype, device)
+        train(params, optimizer, range(5))
+        keys = [list(" ".join(sorted(optimizer.state[p])).encode()) for p in params]
+        return keys + [x.tolist() for p in params for x in (p, *dict(sorted(optimizer.state[p].items())).values())]
+
+    for got, want in zip(results(minidl, device), from_pytorch((name, settings, dtype), results), strict=True):
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
 
 
 @each_optimizer
@@ -139,3 +138,19 @@ def test_state_left_on_another_device_is_explained(cuda_device):
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
     assert optimizer.state[layer.bias]["step"].item() == 2
+
+
+@each_optimizer
+@pytest.mark.parametrize("slope", [0, 1e-3])
+def test_float16_weights_follow_float32_ones(name, settings, slope, device):
+    def trained(dtype):
+        w = minidl.tensor([0.5, -0.25], dtype, device, requires_grad=True)
+        optimizer = getattr(optim, name)([w], **settings)
+        for _ in range(3):
+            w.grad = minidl.full_like(w, slope)
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        assert w.dtype == dtype
+        return w.tolist()
+
+    assert trained(minidl.float16) == pytest.approx(trained(minidl.float32), abs=1e-3)

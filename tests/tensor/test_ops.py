@@ -2,7 +2,9 @@
 
 import pytest
 
+import minidl
 from minidl.autograd import gradcheck, gradgradcheck
+from tests.oracle import from_pytorch
 from tests.tensor.cases import CASES, assert_same, evaluate, make_inputs, with_derivatives
 
 every_case = pytest.mark.parametrize(("expression", "shapes"), CASES, ids=[expression for expression, _ in CASES])
@@ -12,10 +14,11 @@ every_case = pytest.mark.parametrize(("expression", "shapes"), CASES, ids=[expre
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("float32", 1e-4)])
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_values_and_two_derivatives_match_pytorch(expression, shapes, dtype, tolerance, device):
-    torch = pytest.importorskip("torch")
-    ours, theirs = make_inputs(shapes, dtype=dtype, device=device), make_inputs(shapes, torch, dtype)
-    expected = with_derivatives(evaluate(expression, theirs, torch), theirs, torch)
-    assert_same(with_derivatives(evaluate(expression, ours), ours), expected, tolerance)
+    def results(library, device="cpu"):
+        inputs = make_inputs(shapes, library, dtype, device)
+        return with_derivatives(evaluate(expression, inputs, library), inputs, library)
+
+    assert_same(results(minidl, device), from_pytorch((expression, shapes, dtype), results), tolerance)
 
 
 @every_case

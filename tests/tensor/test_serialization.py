@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import pickle
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -92,3 +93,23 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
     with pytest.raises(OSError, match=r"state\.safetensors: No space"):
         minidl.save("new", path)
     assert minidl.load(path) == "old" and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("damage", ["zeroed tensors", "one bit", "a digit of the description"])
+def test_a_file_whose_contents_changed_is_called_damaged(damage, tmp_path):
+    minidl.save({"w": minidl.ones(4), "epoch": 1234}, path := tmp_path / "state")
+    data = path.read_bytes()
+    changed = {"zeroed tensors": data[:-16] + bytes(16), "one bit": data[:-1] + b"\x3e"}
+    path.write_bytes(changed.get(damage, data.replace(b"1234]", b"1235]")))
+    with pytest.raises(ValueError, match="damaged"):
+        minidl.load(path)
+
+
+def test_a_mount_that_cannot_sync_a_folder_still_saves(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    minidl.save([1], tmp_path / "state")
+    assert minidl.load(tmp_path / "state") == [1]

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -104,3 +105,10 @@ def test_the_example_gives_one_result_alone_and_on_two_ranks():
     alone = succeed(command)
     assert float(alone.split()[-1]) < 1.5
     assert succeed(on(2, command)) == alone
+
+
+def test_a_launcher_that_gives_no_size_is_noticed():
+    if b"HYDRA" not in subprocess.run([MPIEXEC, "--version"], capture_output=True).stdout:
+        pytest.skip("needs MPICH's launcher")
+    code = "from minidl.training.parallel import world; print(world().size, end='')"
+    assert succeed([MPIEXEC, "-pmi-port", "-n", "2", sys.executable, "-c", code]) == "22"

@@ -1,81 +1,107 @@
 """Memory for the kernels' results. Large blocks are reused, because fresh ones cost a page fault every 4 KB."""
 
+import contextlib
+import ctypes
 import functools
 import math
-import sys
-from collections.abc import Iterator
+import weakref
+from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
+from minidl.backend import seam
+
 _SMALLEST_POOLED = 64 * 1024  # bytes; malloc reuses smaller blocks well
-_CAP = 4 * 1024**3  # bytes; what is needed beyond this goes back to the system after each use
+_CAP = 4 * 1024**3  # bytes; what is idle beyond this goes back to the system
 # Sizes peak at different moments of a step, so the pool holds half as much again as was ever in use at once.
 _LEAST_SLACK, _MOST_SLACK = 16 * 1024**2, 128 * 1024**2  # bytes
 
 
-class _Block:
-    def __init__(self, size: int) -> None:
-        self.memory = np.empty(size + 64, np.uint8)
-        self.start = -self.memory.ctypes.data % 64  # a vector that straddles two cache lines costs double
-        self.size = size
-        self.references_when_idle = sys.getrefcount(self.memory)
+class _Loan(weakref.ref):
+    """Watches the array that was made from `block`. Every view of that array keeps it alive."""
 
-    def is_idle(self) -> bool:
-        """Every array made from the block, and every view of one, holds a reference to `memory`."""
-        return sys.getrefcount(self.memory) == self.references_when_idle
+    __slots__ = ("block",)
+    block: Any
 
 
 class Pool:
-    """Hands out aligned float32 arrays, and uses the memory again once the last view of one is gone."""
+    """Hands out aligned float32 arrays, and uses the memory again once the last view of one is gone.
+
+    A block comes back on whichever thread drops it, at any moment, so it moves only by single list operations.
+    """
 
     def __init__(self, cap: int = _CAP) -> None:
         self.cap, self.peak = cap, 0
-        self.blocks: dict[int, list[_Block]] = {}  # by size, with the size that last ran short at the end
+        self.idle: dict[int, list[Any]] = defaultdict(list)  # by size
+        self.loans: dict[int, _Loan] = {}
+        self.owned = 0  # bytes, lent or idle
+        self._last_short: dict[int, None] = {}  # the sizes, ending with the one that last ran short
 
     def empty(self, *shape: int) -> np.ndarray:
-        size = _block_size(shape)
-        if size < _SMALLEST_POOLED:
+        sizes = _block_sizes(shape)
+        if sizes[0] < _SMALLEST_POOLED:
             return np.empty(shape, np.float32)
-        for block in self._candidates(size):
-            if block.is_idle():
-                array = np.ndarray(shape, np.float32, block.memory, block.start)
-                if sys.getrefcount(block.memory) == block.references_when_idle + 1:  # or another thread took it too
-                    return array
-        block = _Block(size)
-        array = np.ndarray(shape, np.float32, block.memory, block.start)
-        self._admit(block)
+        block = self._take(sizes) or self._allocate(sizes[0])
+        array = np.ndarray(shape, np.float32, block)
+        loan = _Loan(array, self._give_back)
+        loan.block, self.loans[id(loan)] = block, loan
         return array
 
-    def _candidates(self, size: int) -> Iterator[_Block]:
-        """Blocks of this size, then somewhat larger ones, so that a smaller batch lives in a larger one's memory."""
-        yield from self.blocks.get(size, ())
-        for other in sorted(self.blocks):
-            if size < other < 2 * size:
-                yield from self.blocks.get(other, ())
+    def _take(self, sizes: tuple[int, ...]) -> Any:
+        for size in sizes:
+            if blocks := self.idle.get(size):
+                try:
+                    return blocks.pop()
+                except IndexError:  # another thread was quicker
+                    pass
+        return None
 
-    def _admit(self, new: _Block) -> None:
-        self.blocks[new.size] = [*self.blocks.pop(new.size, ()), new]
-        blocks = self.all_blocks()
-        idle, busy = [block for block in blocks if block.is_idle()], [block for block in blocks if not block.is_idle()]
-        self.peak = max(self.peak, sum(block.size for block in busy))
-        slack = min(max(self.peak // 2, _LEAST_SLACK), _MOST_SLACK)
-        excess = sum(block.size for block in blocks) - min(self.cap, self.peak + slack)
-        for block in [*idle, new]:
-            if excess > 0:
-                self.blocks[block.size] = [other for other in self.blocks.get(block.size, ()) if other is not block]
-                excess -= block.size
+    def _give_back(self, loan: _Loan) -> None:
+        del self.loans[id(loan)]
+        if self.owned > self.cap:
+            self.owned -= len(loan.block)
+        else:
+            self.idle[len(loan.block)].append(loan.block)
 
-    def all_blocks(self) -> list[_Block]:
-        return [block for blocks in list(self.blocks.values()) for block in blocks]
+    def _allocate(self, size: int) -> Any:
+        self._last_short.pop(size, None)
+        self._last_short[size] = None
+        self.peak = max(self.peak, self.owned - self.idle_bytes() + size)
+        self.shrink(min(self.cap, self.peak + min(max(self.peak // 2, _LEAST_SLACK), _MOST_SLACK)) - size)
+        try:
+            memory = np.empty(size + 64, np.uint8)
+        except MemoryError:
+            self.shrink()
+            memory = np.empty(size + 64, np.uint8)
+        self.owned += size
+        # A vector that straddles two cache lines costs double. NumPy would take an ndarray for the views' true base.
+        return (ctypes.c_char * size).from_buffer(memory.data, -memory.ctypes.data % 64)
+
+    def idle_bytes(self) -> int:
+        return sum(size * len(blocks) for size, blocks in list(self.idle.items()))
+
+    def shrink(self, most: int = 0) -> None:
+        """Give idle blocks back to the system until the pool owns at most this many bytes, or has none."""
+        for size in list(self._last_short):
+            with contextlib.suppress(IndexError):
+                while self.owned > most:
+                    self.idle[size].pop()
+                    self.owned -= size
 
 
 @functools.lru_cache(1024)
-def _block_size(shape: tuple[int, ...]) -> int:
-    """In bytes, rounded up to one of eight sizes in each doubling, so that similar shapes share blocks."""
-    size = 4 * math.prod(shape)
-    step = 1 << max(size.bit_length() - 4, 0)
-    return -(-size // step) * step
+def _block_sizes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The sizes in bytes that serve this shape, smallest first. There are eight in each doubling, so that similar
+    shapes share blocks and a smaller batch lives in a larger one's memory."""
+    size, sizes = 4 * math.prod(shape), []
+    for _ in range(8):
+        step = 1 << max(size.bit_length() - 4, 0)
+        sizes.append(-(-size // step) * step)
+        size = sizes[-1] + 1
+    return tuple(sizes)
 
 
 _pool = Pool()
 empty = _pool.empty
+seam.memory_releasers.append(_pool.shrink)

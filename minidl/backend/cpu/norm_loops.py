@@ -27,6 +27,7 @@ from minidl.backend.cpu.vectors import (
     prefetch,
     splat,
     store,
+    widen,
 )
 
 _AHEAD = 2048  # values; the processor's own prefetching falls behind these loops' several streams
@@ -36,6 +37,7 @@ _AHEAD = 2048  # values; the processor's own prefetching falls behind these loop
 def moments(part: int, parts: int, x: Floats, sets: int, pixels: int, channels: int, sums: Doubles, wide: int) -> None:
     """The sums of d and d^2, where d is x less the first pixel of its set, so that a large mean cancels nothing.
 
+    They are taken in float64: if that pixel is an outlier, nearly all of the second sum cancels against the first.
     `sums` is (blocks, 2, wide): a block for each set or, if there is one set, for each part.
     """
     first, last = share_of(sets, part, parts) if sets > 1 else (0, 1)
@@ -44,9 +46,9 @@ def moments(part: int, parts: int, x: Floats, sets: int, pixels: int, channels: 
         image, block = at(x, n * pixels * channels), at(sums, (n if sets > 1 else part) * 2 * wide)
         for run in range(start, stop, LONGEST_RUN):
             for c in range(0, channels, LANES):
-                pivot, total, squares = load(image, c, channels - c), splat(0), splat(0)
+                pivot, total, squares = widen(load(image, c, channels - c)), widen(splat(0)), widen(splat(0))
                 for pixel in range(run, min(run + LONGEST_RUN, stop)):
-                    d = load(image, pixel * channels + c, channels - c) - pivot
+                    d = widen(load(image, pixel * channels + c, channels - c)) - pivot
                     total, squares = total + d, squares + d * d
                 add_to_doubles(block, c, total)
                 add_to_doubles(block, wide + c, squares)
@@ -167,8 +169,10 @@ def passes(side: int, elementwise: bool) -> Passes:
                                 store(into, size + place, count, load(into, size + place, count) + share)
                             dz = dz * weight
                         total, products = total + dz, products + dz * d
-                    add_to_doubles(block, c, total)
-                    add_to_doubles(block, wide + c, products)
+                        if j % LONGEST_RUN == LONGEST_RUN - 1 or j == width - 1:
+                            add_to_doubles(block, c, total)
+                            add_to_doubles(block, wide + c, products)
+                            total, products = splat(0), splat(0)
 
     @Loop
     def backward(

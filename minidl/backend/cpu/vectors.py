@@ -28,15 +28,15 @@ def whole_vectors(count: int) -> int:
 
 
 class VectorType(types.Type):
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        super().__init__(f"float32x{lanes}")
+    def __init__(self, lanes: int, bits: int = 32) -> None:
+        self.lanes, self.element = lanes, ir.FloatType() if bits == 32 else ir.DoubleType()
+        super().__init__(f"float{bits}x{lanes}")
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: VectorType) -> None:
-        super().__init__(manager, kind, ir.VectorType(ir.FloatType(), kind.lanes))
+        super().__init__(manager, kind, ir.VectorType(kind.element, kind.lanes))
 
 
 _VECTOR = VectorType(LANES)
@@ -144,6 +144,13 @@ def add_to_doubles(_: Any, pointer: Any, index: Any, value: Any) -> Any:
         builder.store(builder.fadd(builder.load(address, align=8), builder.fpext(arguments[2], doubles)), address, 8)
 
     return types.void(pointer, types.int64, value), emit
+
+
+@intrinsic
+def widen(_: Any, vector: Any) -> Any:
+    """The vector in float64, which takes + - * / with others of its kind."""
+    doubles = ir.VectorType(ir.DoubleType(), LANES)
+    return VectorType(LANES, 64)(vector), lambda _, builder, __, arguments: builder.fpext(arguments[0], doubles)
 
 
 @intrinsic

@@ -165,6 +165,9 @@ class FrozenBatchNorm(Norm):
         frozen.load_state_dict(norm.state_dict(), strict=False)
         return frozen
 
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        state.pop(f"{prefix}num_batches_tracked", None)  # the weights come from a batch norm that trained
+
     def forward(self, x: Tensor, mean: Tensor | None = None, var: Tensor | None = None) -> Tensor:
         check_channels("FrozenBatchNorm", x, self.num_features)
         mean, var = self.running_mean if mean is None else mean, self.running_var if var is None else var

@@ -1,5 +1,7 @@
 """Running statistics: the averages that stand in for a batch's statistics in evaluation."""
 
+from typing import Any
+
 from minidl.backend.device import Array, array_module
 from minidl.backend.seam import kernel
 from minidl.layers.norm.base import AffineNorm, check_number, checked_eps, per_channel
@@ -38,6 +40,10 @@ class RunningNorm(AffineNorm):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self.reset_running_stats()
+
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
+        if self.num_batches_tracked is not None and f"{prefix}running_var" in state:
+            state.setdefault(f"{prefix}num_batches_tracked", self.num_batches_tracked)
 
     def _uses_input_statistics(self) -> bool:
         return self.training or self.running_var is None

@@ -140,7 +140,7 @@ def fold_batch_norm(model: Model) -> Model:
         if type(module).forward is Sequential.forward and isinstance(module, Sequential):
             for i, (layer, norm) in enumerate(pairwise(list(module))):
                 if _can_fold(layer, norm):
-                    module[i], module[i + 1] = _folded(layer, norm), Identity().eval()
+                    module[i], module[i + 1] = _folded(layer, norm), _placeholder(layer, norm).eval()
                     pairs += 1
     if not pairs:
         raise ValueError("nothing to fold: no Conv2d or Linear is followed by a batch norm in a Sequential")
@@ -156,8 +156,27 @@ def _can_fold(layer: Any, norm: Any) -> bool:
         and norm.running_var is not None
         and norm.num_features == len(layer.weight)
         and layer.weight.ndim in (getattr(norm, "_ranks", None) or (2, 4))
-        and not (layer._has_hooks() or norm._has_hooks())
+        and not any(each._has_hooks() or "forward" in vars(each) for each in (layer, norm))
     )
+
+
+class _FoldedNorm(Identity):
+    """Stands where a norm was, and refuses input whose axis 1 is not the one that took the norm in."""
+
+    def __init__(self, ndim: int) -> None:
+        self.ndim = ndim
+
+    def forward(self, x: Any) -> Any:
+        if x.ndim != self.ndim:
+            raise ValueError(
+                f"a batch norm was folded into the layer before it, which is right only for {self.ndim}-d output, "
+                f"but that layer gave shape {x.shape}. Use the model as it was before fold_batch_norm."
+            )
+        return x
+
+
+def _placeholder(layer: Any, norm: Any) -> Module:
+    return Identity() if getattr(norm, "_ranks", None) == (layer.weight.ndim,) else _FoldedNorm(layer.weight.ndim)
 
 
 def _folded(layer: Any, norm: Any) -> Module:

@@ -1,6 +1,7 @@
 """Batch normalization over a batch that is spread across MPI ranks."""
 
-from typing import Any, TypeAlias
+import copy
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -45,6 +46,12 @@ class SyncBatchNorm(_BatchNorm):
     """
 
     comm: Communicator = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.comm)] = self.comm  # a communicator cannot be copied, and the copy talks to the same ranks
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _normalize(self, x: Tensor, **then: Any) -> Tensor:
         if self.comm is None or not self.training:

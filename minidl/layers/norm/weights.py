@@ -164,14 +164,36 @@ def _install_properties(module: Module) -> None:
     plain = vars(type(module)).get("_plain_class", type(module))
     properties = {name: _computed(name) for name, _ in vars(module)["parametrizations"].named_children()}
     if properties:
-        module.__class__ = type(f"Parametrized{plain.__name__}", (plain,), properties | {"_plain_class": plain})
+        members = {**properties, "_plain_class": plain, "_upgrade_state": _rename_older_keys}
+        module.__class__ = type(f"Parametrized{plain.__name__}", (plain,), members)
     else:
         module.__class__ = plain
         delattr(module, "parametrizations")
 
 
 def _computed(name: str) -> property:
-    def refuse(module: Module, value: Any) -> None:
-        raise TypeError(f"{name} is computed at each use; change the tensors in layer.parametrizations.{name}")
+    advice = (
+        f"{name} is computed at each use, so a write to it would be lost. Initialize the layer before you apply the "
+        f"norm, change the tensors in layer.parametrizations.{name}, or work on a clone()."
+    )
 
-    return property(lambda module: getattr(module.parametrizations, name)(), refuse)
+    def compute(module: Any) -> Tensor:
+        weight = getattr(module.parametrizations, name)()
+        weight._storage.read_only = advice
+        return weight
+
+    def refuse(module: Module, value: Any) -> None:
+        raise TypeError(advice)
+
+    return property(compute, refuse)
+
+
+def _rename_older_keys(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """PyTorch's first weight_norm and spectral_norm stored these tensors beside the layer's own."""
+    module._plain_class._upgrade_state(module, state, prefix)
+    for name, recipe in module.parametrizations.named_children():
+        older = {"g": "original0", "v": "original1"}
+        older = older if isinstance(recipe, _WeightNorm) else {"orig": "original", "u": "0._u", "v": "0._v"}
+        if all(f"{prefix}{name}_{old}" in state for old in older):
+            for old, new in older.items():
+                state[f"{prefix}parametrizations.{name}.{new}"] = state.pop(f"{prefix}{name}_{old}")

@@ -3,9 +3,12 @@
 import gc
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -109,7 +112,7 @@ def test_varying_shapes_do_not_grow_the_pool():
     pool = Pool()
     for rows in np.random.default_rng(0).integers(20, 1000, 500):
         pool.empty(int(rows), 10_000)
-    assert sum(block.size for block in pool.all_blocks()) < 2 * 4 * 1000 * 10_000
+    assert pool.owned < 2 * 4 * 1000 * 10_000
 
 
 def test_the_pool_keeps_to_its_cap():
@@ -118,14 +121,15 @@ def test_the_pool_keeps_to_its_cap():
     pool = Pool(cap=2**20)
     arrays = [pool.empty(2**16) for _ in range(10)]
     assert len({array.ctypes.data for array in arrays}) == 10
-    assert sum(block.size for block in pool.all_blocks()) == 2**20
+    del arrays
+    assert pool.idle_bytes() == 2**20
 
 
 def test_steps_return_their_memory_without_the_cycle_collector():
     from minidl.backend.cpu.buffers import _pool
 
     def lent():
-        return sum(block.size for block in _pool.all_blocks() if not block.is_idle())
+        return len(_pool.loans)
 
     gradient_bytes()
     gc.collect()
@@ -157,3 +161,74 @@ caching._CacheLocator.ensure_cache_path = refuse
     result = python(forbid + COPY)
     assert result.stdout == "10000.0\n"
     assert "compiling" in result.stderr
+
+
+@pytest.mark.parametrize(("pattern", "kept"), [("*.nbi", 0), ("*.nbc", 0.5)], ids=["empty index", "cut code"])
+def test_a_damaged_cache_is_made_again(pattern, kept, tmp_path):
+    python(COPY, NUMBA_CACHE_DIR=str(tmp_path))
+    for path in (files := list(tmp_path.rglob(pattern))):
+        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    mended, after = (python(COPY, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert files and mended.stdout == after.stdout == "10000.0\n"
+    assert after.stderr == ""
+
+
+def test_an_edit_to_any_kernel_file_reaches_the_machine_code(tmp_path):
+    shutil.copytree(Path(minidl.__file__).parent, tmp_path / "minidl", ignore=shutil.ignore_patterns("__pycache__"))
+    code = f"import os; os.chdir({str(tmp_path)!r}); import minidl; print((minidl.ones(2**16) * 6 / 2)[0].item())"
+    assert python(code).stdout == "3.0\n"
+    vectors = tmp_path / "minidl/backend/cpu/vectors.py"
+    vectors.write_text(vectors.read_text().replace('"fdiv"', '"fsub"'))
+    assert python(code).stdout == "4.0\n"
+
+
+def test_the_variants_of_a_loop_share_no_cache_file():
+    """Numba numbers the files of one name, and a write that fails leaves its index pointing at another's."""
+    from minidl.backend.cpu.compiler import Loop
+
+    def variant(factor):
+        return Loop(lambda part, parts: factor).function.__qualname__
+
+    assert variant(1) == variant(1) != variant(2)
+
+
+def test_a_mac_counts_only_its_performance_cores():
+    def sysctlbyname(name, value, size, new, new_size):
+        assert (name, size.contents.value, new) == (b"hw.perflevel0.physicalcpu", 4, None)
+        value.contents.value = 6
+
+    assert threads._performance_cores(SimpleNamespace(sysctlbyname=sysctlbyname)) == 6
+    assert threads._performance_cores(SimpleNamespace(sysctlbyname=lambda *_: -1)) == 0
+
+
+def test_kept_results_cost_the_pool_no_more_work_than_the_first():
+    from minidl.backend.cpu.buffers import Pool
+
+    def calls_for_one_more():
+        events = []
+        sys.setprofile(lambda *_: events.append(None))
+        kept.append(pool.empty(128, 128))
+        sys.setprofile(None)
+        return len(events)
+
+    pool = Pool()
+    kept = [pool.empty(128, 128)]
+    early = calls_for_one_more()
+    kept += [pool.empty(128, 128) for _ in range(500)]
+    assert calls_for_one_more() <= early + 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+@pytest.mark.parametrize("request_", ["empty(80 * 2**20)", "minidl.zeros(80 * 2**20)"])
+def test_idle_memory_is_given_up_under_a_cap(request_):
+    code = f"""
+import resource, minidl
+from minidl.backend.cpu.buffers import empty
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 600 * 2**20, -1))
+results = [empty(2**24) for _ in range(7)]
+del results
+print({request_}.shape[0] // 2**20)
+"""
+    result = python(code)
+    assert result.stdout == "80\n", result.stderr

@@ -10,6 +10,7 @@ import minidl
 from minidl import nn
 from minidl.layers import functional as F
 from tests.layers.norm.helpers import assert_close, assert_same_as_torch, draw, scrambled, values
+from tests.oracle import from_pytorch
 
 IMAGE = (5, 6, 3, 4)
 SHARED_WITH_TORCH = {
@@ -47,9 +48,26 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@pytest.mark.parametrize(("build", "shape"), SHARED_WITH_TORCH.values(), ids=SHARED_WITH_TORCH)
-def test_layer_matches_torch(build, shape, torch, device):
-    assert_same_as_torch(build(nn), build(torch.nn), shape, device)
+@pytest.mark.parametrize("name", SHARED_WITH_TORCH)
+def test_layer_matches_torch(name, device):
+    """From one state: outputs, gradients and buffers, in training and then in evaluation."""
+
+    def results(library, device="cpu"):
+        (build, shape), rng, seen = SHARED_WITH_TORCH[name], np.random.default_rng(0), []
+        layer = build(library.nn).double().to(device)
+        for _, value in sorted(layer.state_dict().items()):
+            if value.is_floating_point():
+                value.copy_(library.tensor(rng.uniform(0.5, 1.5, value.shape)))
+        for training in (True, True, False):
+            x = library.tensor(rng.normal(1, 2, shape), device=device, requires_grad=True)
+            y = layer.train(training)(x)
+            y.backward(library.tensor(rng.normal(size=shape), device=device))
+            seen += [y, x.grad]
+        state = layer.state_dict() | {f"{key}.grad": p.grad for key, p in layer.named_parameters()}
+        return [values(x) for x in [*seen, *(state[key] for key in sorted(state))]]
+
+    for got, want in zip(results(minidl, device), from_pytorch(name, results), strict=True):
+        assert_close(got, want)
 
 
 @pytest.mark.parametrize("name", AS_RECORDED)

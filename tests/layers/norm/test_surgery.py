@@ -92,3 +92,18 @@ def test_folding_a_layer_that_is_used_twice():
 def test_what_is_not_affine_is_not_folded(pair):
     with pytest.raises(ValueError, match="nothing to fold"):
         nn.fold_batch_norm(nn.Sequential(*pair()))
+
+
+@pytest.mark.parametrize(
+    ("layers", "right", "wrong"),
+    [
+        (lambda: (nn.Linear(3, 3), nn.BatchNorm1d(3)), (2, 3), (2, 3, 3)),
+        (lambda: (nn.Conv2d(3, 3, 1), nn.FrozenBatchNorm(3)), (2, 3, 3, 3), (3, 3, 3)),
+    ],
+)
+def test_a_folded_model_refuses_input_whose_channels_lie_on_another_axis(layers, right, wrong):
+    model = scrambled(nn.Sequential(*layers()).double()).eval()
+    folded = nn.fold_batch_norm(model)
+    assert_close(folded(draw(*right)), model(draw(*right)))
+    with pytest.raises(ValueError, match="before fold_batch_norm"):
+        folded(draw(*wrong))

@@ -94,3 +94,35 @@ def test_misuse_is_refused():
     with pytest.raises(ValueError, match="all zeros"):
         nn.weight_norm(zeroed)
     assert sorted(zeroed.state_dict()) == ["bias", "weight"]
+
+
+@pytest.mark.parametrize("norm", [nn.weight_norm, nn.spectral_norm, nn.weight_standardization])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: nn.init.normal_(layer.weight),
+        lambda layer: layer.reset_parameters(),
+        lambda layer: layer.weight.data.normal_(),
+        lambda layer: minidl.no_grad(lambda: layer.weight[0].zero_())(),
+        lambda layer: setattr(layer.weight, "data", minidl.zeros(3, 4)),
+    ],
+)
+def test_a_write_to_a_computed_weight_is_refused(norm, write):
+    with pytest.raises(RuntimeError, match="Initialize the layer before"):
+        write(norm(nn.Linear(4, 3)))
+
+
+def test_a_computed_weight_can_become_another_layers_own():
+    source, first, second = nn.weight_norm(nn.Linear(4, 3)), nn.Linear(4, 3), nn.Linear(4, 3)
+    first.weight, second.weight.data = nn.Parameter(source.weight), source.weight.data
+    assert not nn.init.zeros_(first.weight).any() and not nn.init.zeros_(second.weight).any()
+
+
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_keys_of_pytorchs_first_weight_norms_load(name):
+    torch = pytest.importorskip("torch")
+    theirs = torch.nn.Sequential(getattr(torch.nn.utils, name)(torch.nn.Conv2d(2, 3, 2))).double().eval()
+    ours, x = nn.Sequential(getattr(nn, name)(nn.Conv2d(2, 3, 2))).double().eval(), draw(1, 2, 3, 3)
+    ours.load_state_dict({key: value.numpy() for key, value in theirs.state_dict().items()})
+    assert_close(ours(x), theirs(torch.tensor(x.numpy())))
