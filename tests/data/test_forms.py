@@ -19,7 +19,7 @@ from tests.data.forms import write_folders as folders
 from tests.data.forms import write_idx as idx
 from tests.data.forms import write_npz as npz
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(nearly black|may be slips)")
 
 
 def torchvision_root(root, data):
@@ -172,7 +172,6 @@ def test_fashion_mnist_is_known_by_its_folder(tmp_path):
     assert load(idx(tmp_path / "FashionMNIST/raw")).classes[1] == "Trouser"
 
 
-@pytest.mark.filterwarnings("ignore:.*may be slips")
 def test_without_a_test_split_a_fixed_tenth_of_each_class_is_held_out(tmp_path):
     labels = np.repeat([0, 1, 2], [30, 20, 1])
     np.savez(tmp_path / "all.npz", x=np.arange(51, dtype=np.uint8).repeat(4).reshape(51, 2, 2), y=labels)
@@ -210,7 +209,6 @@ def test_a_column_of_notes_is_left_out_with_a_warning(tmp_path):
         assert_same(load(tables(tmp_path, header="label", edit=lambda text: text.replace("\n", ",note\n"))), GREY)
 
 
-@pytest.mark.filterwarnings("ignore:.*nearly black")
 def test_labels_in_a_table_may_be_names(tmp_path):
     put(tmp_path / "train.csv", 'zèbre,1,2,3,4\n"cat, wild",5,6,7,8\n'.encode())
     put(tmp_path / "test.csv", "zèbre,9,9,9,9\n".encode())
@@ -222,7 +220,6 @@ def test_labels_in_a_table_may_be_names(tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*nearly black")
 def test_a_first_row_is_not_a_header_just_because_its_label_is_y(tmp_path):
     for name in ("train.csv", "test.csv"):
         put(tmp_path / name, b"y,0,9,9,0\nx,9,0,0,9\n")

@@ -160,7 +160,7 @@ def _can_fold(layer: Any, norm: Any) -> bool:
     )
 
 
-class _FoldedNorm(Identity):
+class _Folded(Identity):
     """Stands where a norm was, and refuses input whose axis 1 is not the one that took the norm in."""
 
     def __init__(self, ndim: int) -> None:
@@ -176,7 +176,7 @@ class _FoldedNorm(Identity):
 
 
 def _placeholder(layer: Any, norm: Any) -> Module:
-    return Identity() if getattr(norm, "_ranks", None) == (layer.weight.ndim,) else _FoldedNorm(layer.weight.ndim)
+    return Identity() if getattr(norm, "_ranks", None) == (layer.weight.ndim,) else _Folded(layer.weight.ndim)
 
 
 def _folded(layer: Any, norm: Any) -> Module:
