@@ -8,16 +8,15 @@ from typing import Any as _Any
 
 from numpy import finfo
 
+import minidl.tensor.methods as _methods  # first, because everything else uses Tensor's methods
+
+# isort: split
 from minidl import autograd, cuda, layers, optim
 from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
 from minidl.backend.threads import get_num_threads, set_num_threads
-from minidl.optim import GradScaler
-from minidl.serialization import load, save
-from minidl.tensor import Tensor
-from minidl.tensor.arguments import Size
-from minidl.tensor.composites import (
+from minidl.ops.composites import (
     addcdiv,
     addcmul,
     allclose,
@@ -27,6 +26,7 @@ from minidl.tensor.composites import (
     cumsum,
     equal,
     index_select,
+    is_floating_point,
     isclose,
     isinf,
     lerp,
@@ -37,6 +37,7 @@ from minidl.tensor.composites import (
     logical_or,
     narrow,
     nonzero,
+    numel,
     prod,
     reciprocal,
     repeat_interleave,
@@ -46,7 +47,7 @@ from minidl.tensor.composites import (
     unflatten,
     var_mean,
 )
-from minidl.tensor.creation import (
+from minidl.ops.creation import (
     FloatTensor,
     LongTensor,
     arange,
@@ -74,14 +75,7 @@ from minidl.tensor.creation import (
     zeros,
     zeros_like,
 )
-from minidl.tensor.dtypes import boolean as bool
-from minidl.tensor.dtypes import float16, float32, float64, get_default_dtype, int32, int64, set_default_dtype, uint8
-from minidl.tensor.dtypes import float16 as half
-from minidl.tensor.dtypes import float32 as float
-from minidl.tensor.dtypes import float64 as double
-from minidl.tensor.dtypes import int32 as int
-from minidl.tensor.dtypes import int64 as long
-from minidl.tensor.elementwise import (
+from minidl.ops.elementwise import (
     abs,
     add,
     clamp,
@@ -108,15 +102,13 @@ from minidl.tensor.elementwise import (
     tanh,
     where,
 )
-from minidl.tensor.elementwise import clamp as clip
-from minidl.tensor.indexing import gather, index_add, scatter, scatter_add
-from minidl.tensor.matrices import bmm, diag, einsum, mm, outer, t, trace, triu
-from minidl.tensor.modes import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-from minidl.tensor.modes import no_grad as inference_mode
-from minidl.tensor.ordering import argmax, argmin, argsort, max, median, min, sort, topk
-from minidl.tensor.products import dot, matmul
-from minidl.tensor.reductions import all, amax, amin, any, log_softmax, logsumexp, mean, norm, softmax, std, sum, var
-from minidl.tensor.shapes import (
+from minidl.ops.elementwise import clamp as clip
+from minidl.ops.indexing import gather, index_add, scatter, scatter_add
+from minidl.ops.matrices import bmm, diag, einsum, mm, outer, t, trace, triu
+from minidl.ops.ordering import argmax, argmin, argsort, max, median, min, sort, topk
+from minidl.ops.products import dot, matmul
+from minidl.ops.reductions import all, amax, amin, any, log_softmax, logsumexp, mean, norm, softmax, std, sum, var
+from minidl.ops.shapes import (
     cat,
     chunk,
     clone,
@@ -131,8 +123,8 @@ from minidl.tensor.shapes import (
     tril,
     unsqueeze,
 )
-from minidl.tensor.shapes import cat as concat
-from minidl.tensor.stepwise import (
+from minidl.ops.shapes import cat as concat
+from minidl.ops.stepwise import (
     ceil,
     eq,
     floor,
@@ -148,10 +140,21 @@ from minidl.tensor.stepwise import (
     round,
     sign,
 )
+from minidl.optim import GradScaler
+from minidl.serialization import load, save
+from minidl.tensor import Tensor
+from minidl.tensor.core import Size
+from minidl.tensor.dtypes import boolean as bool
+from minidl.tensor.dtypes import float16, float32, float64, get_default_dtype, int32, int64, set_default_dtype, uint8
+from minidl.tensor.dtypes import float16 as half
+from minidl.tensor.dtypes import float32 as float
+from minidl.tensor.dtypes import float64 as double
+from minidl.tensor.dtypes import int32 as int
+from minidl.tensor.dtypes import int64 as long
+from minidl.tensor.modes import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from minidl.tensor.modes import no_grad as inference_mode
 
 __version__ = "0.1.0"
-
-numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
 
 # These load on first use, which keeps `import minidl` light.
 _LAZY_MODULES = ("compat", "data", "explain", "lab", "training", "utils")
@@ -174,3 +177,5 @@ def __dir__() -> "list[str]":
 for _name, _module in list(_sys.modules.items()):
     if _name.startswith("minidl.layers"):
         _sys.modules[_name.replace("layers", "nn", 1)] = _module
+    elif _name.startswith("minidl.tensor."):  # the function `tensor` hides the package of that name
+        setattr(tensor, _name.rpartition(".")[2], _module)

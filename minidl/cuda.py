@@ -3,7 +3,7 @@
 from minidl.backend import precision as _precision
 from minidl.backend.device import load_cupy, read_checks
 from minidl.backend.random import manual_seed as _seed
-from minidl.backend.recording import refuse_while_recording
+from minidl.backend.replay import refuse_while_recording
 
 __all__ = [
     "describe",

@@ -45,7 +45,7 @@ def members(cls):
     protocols = {
         name for owner in owners for name, value in vars(owner).items() if name.endswith("__") and callable(value)
     }
-    return sorted(names | protocols - {"__new__", "__init__"})
+    return sorted((names | protocols) - {"__new__", "__init__", "computed"})  # only the engine calls `computed`
 
 
 def options():

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "minidl"
+METHODS = PACKAGE / "tensor" / "methods.py"  # the one file that may name what lies above it
 LEVELS = [
-    {"backend", "system"},
+    {"backend", "nesting", "specs", "system"},
     {"tensor"},
+    {"ops"},
     {"autograd", "serialization", "cuda"},
     {"layers", "optim"},
-    {"compat", "data", "explain"},
+    {"compat", "data", "explain", "models"},
     {"training", "utils"},
     {"lab"},
     {"cli"},
@@ -36,7 +38,7 @@ def test_a_part_imports_only_what_lies_below_it(part):
         for module in imported_modules(path):
             top, other, *_ = [*module.split("."), None]
             assert top != "torch", path
-            if top == "minidl" and other not in (part, "__version__", None):
+            if top == "minidl" and other not in (part, "__version__", None) and path != METHODS:
                 assert LEVEL[other] < LEVEL[part], f"{path} imports {module}"
 
 

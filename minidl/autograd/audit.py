@@ -4,68 +4,118 @@ A float that was computed off the tape looks like a constant, so a second deriva
 wrong. The first derivative is still right, so it is let through, on a node that raises if it is differentiated.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import is_array
+from minidl.backend.device import Array, is_array
+from minidl.nesting import leaves
 from minidl.tensor import Tensor
-from minidl.tensor.modes import observer, switched, tape_exits
-from minidl.tensor.tape import Node, Step
+from minidl.tensor.core import Node
+from minidl.tensor.dtypes import Number
+from minidl.tensor.modes import Settings, Watcher, watched_by, watchers
+from minidl.tensor.primitive import Op, apply
 
 
-class Audit:
-    """Watches a backward pass for values that leave the tape, and for floats that come from nowhere."""
+class Audit(Watcher):
+    """Judges each float by its origin. Python numbers and what creation ops make are constants."""
 
     def __init__(self, given: Iterable[Any]) -> None:
-        self.known = {id(value): value for value in given}  # holding the values keeps their ids from being reused
-        self.doubts: list[Tensor] = []
+        self.known: dict[int, Tensor] = {}  # holding the tensors keeps their ids from being reused
+        self.has_exit = False  # whether a value has left the tape
+        self.has_stranger = False  # whether a float of unknown origin was used
+        self.given = [x for x in given if isinstance(x, Tensor)]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with switched(observer, self), switched(tape_exits, self.doubts):
-            yield
+        try:
+            for tensor in self.given:
+                self._know(tensor)
+            with watched_by(self):
+                yield
+        finally:
+            for tensor in self.known.values():
+                if type(tensor) is _Audited:
+                    tensor.__class__ = Tensor  # type: ignore[assignment]
+            self.known, self.given = {}, []  # the new nodes point at this watcher
 
-    def passes(self, gradients: Sequence[Tensor | None]) -> bool:
-        return not self.doubts and not any(g is not None and self._is_stranger(g) and g.array.any() for g in gradients)
+    def _know(self, tensor: Tensor) -> None:
+        self.known[id(tensor)] = tensor
+        if type(tensor) is Tensor and tensor.requires_grad:
+            tensor.__class__ = _Audited
+
+    def judge(self, gradients: Sequence[Tensor | None]) -> None:
+        """A result that came from nowhere passes only if it is zero."""
+        self.has_stranger |= any(g is not None and self._is_stranger(g) and g.array.any() for g in gradients)
 
     def _is_stranger(self, x: Tensor) -> bool:
-        return x.is_floating_point() and not x.requires_grad and id(x) not in self.known
+        return x.is_floating_point() and not (x.requires_grad or isinstance(x, Number) or id(x) in self.known)
 
-    def computed(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
-        # One value throughout is a constant, such as a number or ones_like(x).
-        self.doubts += [x for x in inputs if self._is_stranger(x) and (x.array != x.array.ravel()[:1]).any()]
-        self.known[id(output)] = output
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+        y = outputs[0]
+        self.has_stranger |= any(map(self._is_stranger, inputs))
+        self.has_exit |= y.is_floating_point() and not y.requires_grad and any(x.requires_grad for x in inputs)
+        for tensor in outputs:
+            if isinstance(tensor, Tensor):
+                self._know(tensor)
 
-    def differentiated(self, step: Step) -> None:
-        pass
 
-    def call_layer(self, layer: Any, call: Callable[[], Any]) -> Any:
-        return call()
+class _Audited(Tensor):
+    """A tensor on the tape, for as long as an audit runs. It reports when its values are taken out."""
+
+    @property
+    def array(self) -> Array:
+        reader = sys._getframe(1)
+        if not reader.f_globals.get("__name__", "").startswith("minidl.") or reader.f_code.co_name in _READERS:
+            for watcher in watchers.get():
+                if isinstance(watcher, Audit):
+                    watcher.has_exit = True
+        return vars(self)["array"]
+
+    @array.setter
+    def array(self, value: Array) -> None:
+        vars(self)["array"] = value
+
+
+_READERS = ("item", "tolist")  # the other ways out go through detach, which is an op
 
 
 def holds_floats(value: Any, ignored: Collection[int]) -> bool:
     """Whether `value` is or contains a float of any kind, other than the objects with the `ignored` ids."""
-    if id(value) in ignored:
-        return False
-    if isinstance(value, list | tuple | dict):
-        return any(holds_floats(item, ignored) for item in (value.values() if isinstance(value, dict) else value))
-    if isinstance(value, Tensor) or is_array(value):
-        return value.dtype.kind == "f"
-    return isinstance(value, float | np.floating)
+    return any(
+        x.dtype.kind == "f" if isinstance(x, Tensor) or is_array(x) else isinstance(x, float | np.floating)
+        for _, x in leaves(value, is_leaf=lambda x: id(x) in ignored)
+        if id(x) not in ignored
+    )
 
 
-def refusing_derivatives(gradient: Tensor, sources: Sequence[Node | None], name: str) -> Tensor:
-    """`gradient`, as a function of `sources` whose derivative raises."""
+class _Refusal(Op):
+    """Its first input, as a function of the others whose derivative raises."""
 
-    def refuse(node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
+    def __init__(self, function_name: str) -> None:
+        super().__init__(lambda gradient, *_: gradient.copy())
+        self.name, self.function_name = f"{function_name}.backward", function_name
+
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+        return {}
+
+    def apply_rules(self, values: dict[str, Any], dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        if not any(wanted[1:]):
+            return [dy] + [None] * (len(wanted) - 1)
         raise RuntimeError(
-            f"{name} has no second derivative: its backward uses floats that were computed off the tape, in forward "
-            "or in NumPy. Save only inputs, outputs and boolean masks, and compute the rest from them with tensor ops."
+            f"{self.function_name} has no second derivative: its backward uses floats that were computed off the tape, "
+            "in forward or in NumPy. Save only inputs, outputs and boolean masks, and compute the rest from them with "
+            "tensor ops. Forward mode needs the same."
         )
 
-    result = gradient.detach()
-    result._node = Node(f"{name}.backward", result.array, [*sources, gradient._node], refuse)
-    return result
+
+def refusing_derivatives(gradient: Tensor, sources: Iterable[Node | None], name: str) -> Tensor:
+    """`gradient`, whose derivative with respect to any of `sources` raises."""
+    stand_ins = []
+    for source in sources:
+        stand_ins.append(Tensor(gradient.array))
+        stand_ins[-1]._node = source
+    return apply(_Refusal(name), [gradient, *stand_ins], {})[0]

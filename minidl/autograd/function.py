@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minidl.autograd.audit import Audit, holds_floats, refusing_derivatives
+from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
-from minidl.tensor.modes import grad_mode, no_grad, observer, switched, tape_exits
-from minidl.tensor.primitive import needs_recording, record
-from minidl.tensor.shapes import cat
-from minidl.tensor.storage import Saved
-from minidl.tensor.tape import Node
+from minidl.tensor.core import Node
+from minidl.tensor.modes import Settings, grad_mode, hidden_from, no_grad
+from minidl.tensor.primitive import Kind, Op, Rule, Saved, apply
 
 
 class Context:
@@ -43,58 +42,75 @@ class Function:
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     setup_context: Callable[..., None] | None = None
-    _audited = True
+    _audited, _kind = True, Kind.OTHER
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
         """Run `forward` off the tape, and record it as one op."""
         if not hasattr(cls, "forward"):
             raise NotImplementedError(f"{cls.__name__} needs a static method named forward")
-        inputs = [x for x in args if isinstance(x, Tensor)]
+        others = {i: x for i, x in enumerate(args) if not isinstance(x, Tensor)}
+        packed, result, call = apply(_FunctionOp(cls), [x for x in args if isinstance(x, Tensor)], {"others": others})
+        if call is None or not call.slots:
+            return result
+        outputs = dict(enumerate(result if isinstance(result, tuple) else (result,))) | call.unpack(packed)
+        return tuple(outputs.values()) if isinstance(result, tuple) else outputs[0]
+
+
+class _FunctionOp(Op):
+    """A Function as an op. Its setting `others` holds, by position, the arguments that are not tensors."""
+
+    def __init__(self, function: type[Function]) -> None:
+        self.function, self.name, self.kind = function, function.__name__, function._kind
+
+    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+        """The value for the tape, what `forward` returned, and the `_Call` if it is to be recorded."""
+        function, others, tensors = self.function, settings["others"], iter(inputs)
+        args = tuple(others[i] if i in others else next(tensors) for i in range(len(inputs) + len(others)))
         ctx = Context(tuple(isinstance(x, Tensor) and x.requires_grad for x in args))
         versions = [(x, x._storage.version) for x in inputs if x.requires_grad]
-        with no_grad(), switched(observer, None), switched(tape_exits, None):
-            result = cls.forward(ctx, *args) if cls.setup_context is None else cls.forward(*args)
-            if cls.setup_context is not None:
-                cls.setup_context(ctx, args, result)
-        results = result if isinstance(result, tuple) else (result,)
-        if not any(isinstance(y, Tensor) for y in results):
-            raise TypeError(f"{cls.__name__}.forward must return a Tensor or a tuple with one: use minidl.tensor(...)")
-        if not needs_recording(inputs):
-            if observer.get():
-                record(cls.__name__, next(y for y in results if isinstance(y, Tensor)), inputs, {}, None)
-            return result
-        if any(x._storage.version != version for x, version in versions):
-            raise RuntimeError(
-                f"{cls.__name__}.forward wrote in place to an input that requires grad; clone() it first"
-            )
+        is_recorded = grad_mode.get() and bool(versions)
+        with no_grad(), hidden_from(lambda watcher: watcher.wants_plain_ops):
+            result = function.forward(ctx, *args) if function.setup_context is None else function.forward(*args)
+            if function.setup_context is not None:
+                function.setup_context(ctx, args, result)
+            results = result if isinstance(result, tuple) else (result,)
+            first = next((y for y in results if isinstance(y, Tensor)), None)
+            if first is None:
+                raise TypeError(f"{self.name}.forward must return a Tensor or a tuple with one: use minidl.tensor(...)")
+            if not is_recorded and self.kind is Kind.OTHER:
+                return [first, result, None]
+            if any(x._storage.version != version for x, version in versions):
+                raise RuntimeError(
+                    f"{self.name}.forward wrote in place to an input that requires grad; clone() it first"
+                )
+            call = _Call(function, ctx, args, results)
+            return [_pack([results[i] for i in call.slots] or [first], inputs), result, call]
 
-        rule = _FunctionRule(cls, ctx, args, results)
-        outputs = list(results)
-        if rule.slots:
-            packed = _pack([results[i] for i in rule.slots], inputs)
-            for i, output in rule.unpack(record(cls.__name__, packed, inputs, {}, rule)).items():
-                outputs[i] = output
-        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+        return outputs[2]
+
+    def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        return node.saved.backward(node, dy)
+
+    def rules_for(self, wanted: Sequence[bool]) -> list[Rule]:
+        return [self.function.backward]
 
 
-@no_grad()
-def _pack(outputs: list[Tensor], inputs: list[Tensor]) -> Tensor:
+def _pack(outputs: list[Tensor], inputs: Sequence[Tensor]) -> Tensor:
     """A node has one value, so several outputs are recorded as one flat tensor, and then cut apart."""
-    with switched(observer, None), switched(tape_exits, None):
-        if len(outputs) > 1:
-            return cat([y.flatten() for y in outputs])
-        (y,) = outputs
-        return y.clone() if any(y._storage is x._storage for x in inputs) else y.detach()
+    if len(outputs) > 1:
+        return cat([y.flatten() for y in outputs])
+    (y,) = outputs
+    return y.clone() if any(y._storage is x._storage for x in inputs) else y.detach()
 
 
-class _FunctionRule:
+class _Call:
     """One call of a Function. It holds tensors as `Saved`, so that later writes to them are noticed."""
 
     def __init__(self, function: type[Function], ctx: Context, args: Sequence[Any], results: Sequence[Any]) -> None:
         self.function, self.name = function, function.__name__
         self.shapes = [x.shape if isinstance(x, Tensor) else None for x in args]
-        self.input_nodes = [x._node for x in args if isinstance(x, Tensor) and x._node is not None]
         self.layouts = [(y.shape, y.dtype, y.device) if isinstance(y, Tensor) else None for y in results]
         constants = {id(y) for y in ctx._constant_outputs}
         self.slots = [
@@ -124,7 +140,7 @@ class _FunctionRule:
             for i, piece, (shape, dtype, _) in zip(self.slots, pieces, layouts, strict=True)
         }
 
-    def __call__(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    def backward(self, node: Node, dy: Tensor) -> list[Tensor | None]:
         if not hasattr(self.function, "backward"):
             raise NotImplementedError(f"{self.name} needs a static method named backward")
         ctx = Context(())
@@ -138,26 +154,22 @@ class _FunctionRule:
         audit = Audit([*dys, *ctx.saved_tensors, *vars(ctx).values()])
         with audit.watching():
             gradients = self._checked(self.function.backward(ctx, *dys))
-        if audit.passes(gradients) and not self.holds_by_products:
+            audit.judge(gradients)
+        if not (audit.has_exit or audit.has_stranger or self.holds_by_products):
             return gradients
-        sources = [*self.input_nodes, dy._node]
+        sources = [*node.inputs, dy._node if audit.has_exit else None]
         return [None if g is None else refusing_derivatives(g, sources, self.name) for g in gradients]
 
     def _restore(self, node: Node, value: Any, slot: int | None) -> Any:
         if not isinstance(value, Saved):
             return value
         tensor = value.restore(node)
-        if slot is not None and grad_mode.get():  # an output was saved without its node, to avoid a reference cycle
-            tensor._node = Node(self.name, tensor.array, [node], lambda _, dy, wanted: [self._placed(dy, slot)])
-        return tensor
-
-    def _placed(self, dy: Tensor, slot: int) -> Tensor:
-        """One output's gradient as a gradient of the packed value."""
-        return (
-            dy
-            if len(self.slots) == 1
-            else cat([(dy if i == slot else _zeros(self.layouts[i])).flatten() for i in self.slots])
-        )
+        if slot is None or not grad_mode.get():
+            return tensor
+        # An output was saved without its node, to avoid a reference cycle. It is cut from the node's value again.
+        packed = _pack([tensor if i == slot else _zeros(self.layouts[i]) for i in self.slots], [])
+        packed._node = node
+        return self.unpack(packed)[slot]
 
     def _checked(self, result: Any) -> list[Tensor | None]:
         """The gradients of the arguments that are tensors."""

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from minidl.autograd.forward import ForwardMode
 from minidl.autograd.gradients import as_tuple, grad
+from minidl.ops.creation import zeros_like
+from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
-from minidl.tensor.creation import zeros_like
-from minidl.tensor.modes import enable_grad
-from minidl.tensor.shapes import stack
+from minidl.tensor.modes import enable_grad, watched_by
 
-__all__ = ["hessian", "hvp", "jacobian"]
+__all__ = ["hessian", "hvp", "jacobian", "jvp"]
 
 
 @enable_grad()
@@ -48,6 +49,36 @@ def hvp(func: Callable[..., Tensor], inputs: Any, v: Any = None, create_graph: b
     slopes = _gradients([value], variables, [None], create_graph=True)
     products = _gradients(slopes, variables, vectors, create_graph)  # v' H, which is H v since H is symmetric
     return value if create_graph else value.detach(), _nested_like(inputs, products)
+
+
+@enable_grad()
+def jvp(
+    func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False
+) -> tuple[Any, Any]:
+    """(func(inputs), J v) in one forward pass, without forming the Jacobian J. `v` has the shapes of `inputs`.
+
+    `v` may be left out if each input is one value. An output that does not depend on the inputs gets zeros, or is
+    refused if `strict`. If `func` returns `grad(..., create_graph=True)`, J v is a Hessian-vector product.
+    """
+    variables = _variables(inputs, create_graph)
+    vectors = [x.new_ones(x.shape) for x in variables if x.numel() == 1] if v is None else as_tuple(v)
+    if [getattr(vector, "shape", None) for vector in vectors] != [x.shape for x in variables]:
+        raise ValueError(f"jvp needs a tensor v for each input, with the shapes {[x.shape for x in variables]}")
+    mode = ForwardMode(create_graph)
+    for x, vector in zip(variables, vectors, strict=True):
+        mode.tangents[x._recorded_node("jvp")] = vector.to(x)
+    with watched_by(mode):
+        outputs = func(*variables)
+    values, tangents = as_tuple(outputs), []
+    for i, y in enumerate(values):
+        tangent = mode.tangent_of(y)
+        if tangent is None and strict:
+            raise RuntimeError(f"output {i} does not depend on the inputs; pass strict=False to get zeros for it")
+        tangents.append(zeros_like(y) if tangent is None else tangent.clone())
+    mode.tangents.clear()  # the nodes point at the watcher
+    if not create_graph:
+        values, tangents = tuple(y.detach() for y in values), [tangent.detach() for tangent in tangents]
+    return _nested_like(outputs, values), _nested_like(outputs, tangents)
 
 
 def _variables(inputs: Any, create_graph: bool) -> list[Tensor]:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from minidl.tensor import Tensor, tape
+from minidl.tensor import Tensor
+from minidl.tensor.backward import gradients, seed
 from minidl.tensor.modes import grad_mode, switched
 
 
@@ -38,9 +39,9 @@ def grad(
     for i, tensor in enumerate(inputs):
         if not tensor.requires_grad:
             raise RuntimeError(f"input {i} does not require grad; call requires_grad_() on it before the forward pass")
-    seeds = [tape.seed(output, weight) for output, weight in zip(outputs, weights, strict=True)]
+    seeds = [seed(output, weight) for output, weight in zip(outputs, weights, strict=True)]
     retain_graph = create_graph if retain_graph is None else retain_graph
-    found = tape.gradients(seeds, inputs, retain_graph=retain_graph, create_graph=create_graph)
+    found = gradients(seeds, inputs, retain_graph=retain_graph, create_graph=create_graph)
     for i, gradient in enumerate(found):
         if gradient is None and not allow_unused:
             raise RuntimeError(f"the outputs do not depend on input {i}; pass allow_unused=True to get None for it")

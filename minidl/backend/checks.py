@@ -3,7 +3,7 @@
 import numpy as np
 
 from minidl.backend.device import CPU, Array, array_module, device_of, unread_checks
-from minidl.backend.recording import current_graph
+from minidl.backend.replay import current_graph
 
 
 def refuse_where(bad: Array, values: Array, error: type[Exception], message: str) -> None:

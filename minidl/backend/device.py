@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minidl.backend.recording import refuse_while_recording
+from minidl.backend.replay import refuse_while_recording
 
 Array: TypeAlias = Any  # a numpy.ndarray or a cupy.ndarray
 

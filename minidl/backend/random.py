@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.device import CPU, Array, Device, array_module
-from minidl.backend.recording import live_number, refuse_while_recording
+from minidl.backend.replay import live_number, refuse_while_recording
 from minidl.backend.seam import kernel
 
 
@@ -96,6 +96,16 @@ def normal(shape: tuple[int, ...], dtype: np.dtype, device: Device, generator: G
         return host_stream(generator).standard_normal(shape, dtype=np.promote_types(dtype, np.float32))
     xp, (radial, angular) = device.xp, uniform((2, *shape), dtype, device, generator)
     return xp.sqrt(-2 * xp.log1p(-radial)) * xp.cos(2 * math.pi * angular)  # the Box-Muller transform
+
+
+def integers(low: int, high: int, shape: tuple[int, ...], generator: Generator | None = None) -> np.ndarray:
+    """Whole numbers from low to high - 1, on the CPU."""
+    return np.asarray(host_stream(generator).integers(low, high, shape))
+
+
+def permutation(count: int, generator: Generator | None = None) -> np.ndarray:
+    """0 to count - 1 in random order, on the CPU."""
+    return host_stream(generator).permutation(count)
 
 
 @kernel

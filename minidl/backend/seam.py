@@ -25,7 +25,13 @@ _NEEDS: dict[str, dict[str, tuple[int, ...]]] = {
 }
 memory_releasers: list[Callable[[], None]] = []  # each gives up memory that kernels keep for reuse
 _offers: dict[tuple[str, str], list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
+_declared: set[str] = set()
 _reference_only = ContextVar("reference_only", default=False)
+
+
+def declare(name: str) -> None:
+    """Note that plain code of this name can be replaced."""
+    _declared.add(name)
 
 
 def fast(name: str, device: str, accepts: Callable[..., bool]) -> Callable[[Function], Function]:
@@ -33,6 +39,9 @@ def fast(name: str, device: str, accepts: Callable[..., bool]) -> Callable[[Func
 
     Of several offers, the first that accepts is used.
     """
+
+    if name not in _declared:
+        raise LookupError(f"no plain code named {name!r} is marked with @kernel or @fusable")
 
     def register(function: Function) -> Function:
         _offers.setdefault((name, device), []).append((accepts, function))
@@ -54,7 +63,7 @@ def find(name: str, arrays: tuple[Any, ...], settings: dict[str, Any]) -> Callab
 
 def kernel(reference: Function) -> Function:
     """Mark a function on arrays as the reference, which a fast kernel of the same name may stand in for."""
-    name = reference.__name__.lstrip("_")
+    declare(name := reference.__name__.lstrip("_"))
 
     @functools.wraps(reference)
     def dispatch(*arrays: Any, **settings: Any) -> Any:
@@ -86,6 +95,13 @@ def why_not_fast(device: str) -> str | None:
             return f"{name} {version} is too old. Install minidl with the extra {extra}"
     importlib.import_module(package)
     return None
+
+
+def release_memory() -> bool:
+    """Give up the memory that kernels keep for reuse, and say whether any kernel keeps some."""
+    for release in memory_releasers:
+        release()
+    return bool(memory_releasers)
 
 
 def fast_kernel_names(device: str) -> list[str]:

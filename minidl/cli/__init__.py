@@ -15,7 +15,7 @@ from typing import Any
 
 from minidl import __version__
 from minidl.cli import check_norm, compare, evaluate, info, predict, train
-from minidl.layers.norm.sync import Communicator
+from minidl.ops.distributed import Communicator
 from minidl.training.parallel import is_first, world
 
 __all__ = ["main"]

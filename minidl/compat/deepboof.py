@@ -6,9 +6,9 @@
 from typing import NamedTuple
 
 from minidl.layers.norm.base import batch_axes, check_channels, check_precision
+from minidl.ops.normalization import apply_statistics, normalize_over
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
-from minidl.tensor.normalization import apply_statistics, normalize
 
 __all__ = ["function_batch_norm", "function_batch_norm_inference", "spatial_batch_norm", "spatial_batch_norm_inference"]
 
@@ -73,7 +73,7 @@ def _learn(
         raise ValueError(f"x_eval has shape {x_eval.shape}, but its samples must be like those of x, {x.shape}")
     check_precision(x)
     gamma, beta = (None, None) if packed is None else _unpacked(packed, 2, x, axes)
-    y, mean, var = normalize(x, gamma, beta, axes=axes, eps=eps, correction=1)
+    y, mean, var = normalize_over(x, gamma, beta, axes=axes, eps=eps, correction=1)
     y_eval = None if x_eval is None else apply_statistics(x_eval, mean, var, gamma, beta, eps=eps)
     return Learned(y, mean.squeeze(axes), var.squeeze(axes), y_eval)
 

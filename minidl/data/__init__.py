@@ -2,9 +2,9 @@
 
 from minidl.data.augmentation import augment
 from minidl.data.datasets import Dataset, Subset, TensorDataset, random_split
+from minidl.data.discovery import load
 from minidl.data.images import read_image
 from minidl.data.loader import DataLoader, default_collate
-from minidl.data.loading import load
 from minidl.data.splits import ImageData, Split
 
 __all__ = [

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 from minidl.backend.random import Generator, host_stream
-from minidl.tensor.core import Tensor
+from minidl.tensor import Tensor
 
 Sample = TypeVar("Sample", covariant=True)
 

@@ -9,9 +9,9 @@ import numpy as np
 from minidl.backend.device import is_array
 from minidl.backend.random import Generator, host_stream
 from minidl.data.datasets import Subset, TensorDataset
-from minidl.tensor.core import Tensor
-from minidl.tensor.creation import tensor
-from minidl.tensor.shapes import stack
+from minidl.ops.creation import tensor
+from minidl.ops.shapes import stack
+from minidl.tensor import Tensor
 
 
 def default_collate(samples: Sequence[Any]) -> Any:

@@ -1,13 +1,15 @@
 """Stop at the first op that makes a NaN or inf."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from minidl.explain.watcher import Origin, Watcher, on_backward
+from minidl.explain.viewer import Origin, Viewer
 from minidl.tensor import Tensor
-from minidl.tensor.tape import Step
+from minidl.tensor.backward import Step
+from minidl.tensor.core import Node
 
 
 def detect_anomaly() -> AbstractContextManager[Any]:
@@ -19,11 +21,15 @@ def detect_anomaly() -> AbstractContextManager[Any]:
     return _Detector()
 
 
-class _Detector(Watcher):
-    def computed(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
-        super().computed(name, inputs, output, settings)
+class _Detector(Viewer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._origins: weakref.WeakKeyDictionary[Node, Origin] = weakref.WeakKeyDictionary()
+
+    def _saw(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
         origin = self._origin()
-        on_backward(output, lambda step: _check_backward(step, origin))
+        if output._node is not None:
+            self._origins[output._node] = origin
         if not (flaw := _flaw(output)):
             return
         given = [_flaw(x) for x in inputs]
@@ -36,8 +42,7 @@ class _Detector(Watcher):
         raise RuntimeError(f"{name} {verb} {flaw} in the forward pass{_place(origin)}{''.join(described)}")
 
     def differentiated(self, step: Step) -> None:
-        super().differentiated(step)
-        _check_backward(step, None)  # a leaf, or an op from before the block
+        _check_backward(step, self._origins.get(step.node))  # a leaf has none, nor has an op from before the block
 
 
 def _check_backward(step: Step, origin: Origin | None) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from minidl.backend.device import CPU, Array, move
-from minidl.explain.watcher import Origin
+from minidl.explain.viewer import Origin
 from minidl.tensor import Tensor
 
 _MAX_KEPT, _MAX_SHOWN = 1000, 6

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from minidl.explain.entries import Entry
 from minidl.explain.table import printable
-from minidl.explain.watcher import Call, Origin
+from minidl.explain.viewer import Call, Origin
 
 COLORS = {"input": "#eef0f2", "op": "#e1edfa", "folded": "#e3f3e1"}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from minidl.explain.entries import Entry, Values
 from minidl.tensor import Tensor
-from minidl.tensor.tape import Step
+from minidl.tensor.backward import Step
 
 
 class BackwardStep:
@@ -18,7 +18,8 @@ class BackwardStep:
         self.op, self.entry = step.node.name, entry  # an op from before the `with` block has no entry
         self.incoming: Tensor = step.incoming
         self.received: list[Tensor | None] = list(step.outgoing)
-        self.rule = "\n".join(map(_source, _rule_functions(step)))
+        rules = step.node.op.rules_for([each is not None for each in step.outgoing]) if step.node.op else []
+        self.rule = "\n".join(map(_source, rules))
 
     def __repr__(self) -> str:
         if self.entry is None:
@@ -30,16 +31,6 @@ class BackwardStep:
         for name, gradient in zip(names, self.received, strict=True):
             lines += [] if gradient is None else [f"{name} receives {Values(gradient.array)}"]
         return title + "\n" + textwrap.indent("\n".join(lines), "  ")
-
-
-def _rule_functions(step: Step) -> list[Any]:
-    rule: Any = inspect.unwrap(step.rule) if step.rule else None
-    if hasattr(rule, "op"):  # a primitive has a rule for each input
-        used = [name for name, gradient in zip(rule.op.input_names, step.outgoing, strict=True) if gradient is not None]
-        return list(dict.fromkeys(rule.op.rules[name][0] for name in used))
-    if hasattr(rule, "function"):
-        return [rule.function.backward]
-    return [rule if inspect.isfunction(rule) else type(rule).__call__]
 
 
 def _source(function: Any) -> str:

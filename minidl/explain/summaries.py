@@ -3,7 +3,7 @@
 from typing import Any
 
 from minidl.explain.table import Table
-from minidl.explain.watcher import Call, Watcher
+from minidl.explain.viewer import Call, Viewer
 from minidl.layers.module import Module
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
@@ -30,7 +30,7 @@ def summary(model: Module, *inputs: Any) -> Table:
     return Table(["layer", "output shape", "parameters", "parameter memory", "output memory"], log.rows, footer)
 
 
-class _LayerLog(Watcher):
+class _LayerLog(Viewer):
     def __init__(self) -> None:
         super().__init__()
         self.rows: list[list[str]] = []

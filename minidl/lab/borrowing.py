@@ -2,7 +2,6 @@
 
 import copy
 import random
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,8 +11,9 @@ import numpy as np
 from minidl.backend.device import is_array
 from minidl.backend.random import Generator, default_generator
 from minidl.layers import Module
+from minidl.nesting import map_leaves
 from minidl.tensor import Tensor
-from minidl.tensor.storage import Storage
+from minidl.tensor.core import Storage
 
 
 @contextmanager
@@ -46,16 +46,11 @@ def borrowed(model: Module) -> Iterator[None]:
             if isinstance(value, Tensor):
                 vars(value).update(array=value.array.copy(order="K"), _storage=Storage(), _grad=None)
             else:
-                vars(value).update({name: lend(attribute) for name, attribute in vars(value).items()})
+                vars(value).update(map_leaves(lend, vars(value)))
         elif is_array(value) or isinstance(value, np.random.Generator | np.random.RandomState):
             return copy.deepcopy(value)
-        elif isinstance(value, dict):
-            value = copy.copy(value)
-            value.update({key: lend(item) for key, item in value.items()})
-        elif isinstance(value, deque):
-            return deque(map(lend, value), value.maxlen)
-        elif type(value) in (list, tuple, set):
-            return type(value)(map(lend, value))
+        elif type(value) is set:
+            return set(map(lend, value))
         return value
 
     with kept_random_state(), ExitStack() as undo:

@@ -16,9 +16,9 @@ import numpy as np
 import minidl
 from minidl.data import ImageData
 from minidl.layers.norm.registry import _registered
-from minidl.layers.norm.specs import load_from_file, parse_spec
+from minidl.models import MODELS
+from minidl.specs import load_from_file, parse_spec
 from minidl.training import Settings
-from minidl.training.models import MODELS
 
 _PACKAGE = Path(minidl.__file__).resolve().parent
 

@@ -10,8 +10,8 @@ from minidl.autograd import grad
 from minidl.lab.borrowing import borrowed
 from minidl.layers import Module
 from minidl.layers.functional import cross_entropy
+from minidl.ops.creation import tensor
 from minidl.tensor import Tensor
-from minidl.tensor.creation import tensor
 from minidl.tensor.modes import enable_grad, no_grad
 
 Loss = Callable[[Any, Any], Tensor]

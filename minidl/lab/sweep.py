@@ -15,7 +15,7 @@ from minidl.lab.fingerprints import data_digest, files_digest, run_key
 from minidl.lab.folder import SweepFolder
 from minidl.lab.results import Comparison, Run
 from minidl.lab.trial import run_trial
-from minidl.layers.norm.sync import Communicator
+from minidl.ops.distributed import Communicator
 from minidl.system import command_line
 from minidl.training import Settings, load_data
 from minidl.training.parallel import gather, is_first

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 
 from minidl.layers.module import Module, Parameter
-from minidl.tensor import Tensor, elementwise, reductions
+from minidl.ops import elementwise, reductions
+from minidl.ops.creation import full
+from minidl.ops.elementwise import where
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.creation import full
-from minidl.tensor.elementwise import where
-from minidl.tensor.storage import update
+from minidl.tensor.writes import update
 
 
 def _applied(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:

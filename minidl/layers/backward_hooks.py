@@ -6,6 +6,7 @@ from typing import Any
 from minidl.autograd.function import Function
 from minidl.tensor import Tensor
 from minidl.tensor.modes import is_grad_enabled
+from minidl.tensor.primitive import Kind
 
 Values = tuple[Any, ...]
 
@@ -14,6 +15,7 @@ class BackwardHook(Function):
     """The identity, with a callback that may replace the gradients."""
 
     _audited = False  # a hook may well detach what it logs
+    _kind = Kind.LINEAR
 
     @staticmethod
     def forward(ctx: Any, callback: Callable[[Values], Values], *tensors: Tensor) -> Values:

@@ -5,11 +5,12 @@ from typing import Any
 from minidl.layers import init
 from minidl.layers.module import Module, Parameter
 from minidl.layers.resizing import pad
-from minidl.tensor import Tensor, convolution
+from minidl.ops import convolution
+from minidl.ops.creation import empty
+from minidl.ops.windows import Window
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Pair, Shape, checked, pair_of
-from minidl.tensor.creation import empty
 from minidl.tensor.dtypes import product_type
-from minidl.tensor.windows import Window
 
 
 @checked

@@ -4,10 +4,10 @@ import numpy as np
 
 from minidl.backend.checks import refuse_where
 from minidl.layers.module import Module
+from minidl.ops.elementwise import softplus, where
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Dims, checked
 from minidl.tensor.dtypes import float_type, widened
-from minidl.tensor.elementwise import softplus, where
 
 
 def _paired(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,9 @@
 """Dropout (arXiv:1207.0580)."""
 
 from minidl.layers.module import Module
+from minidl.ops.creation import rand
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape, checked
-from minidl.tensor.creation import rand
 
 
 @checked

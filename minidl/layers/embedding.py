@@ -5,9 +5,9 @@ from typing import Any
 from minidl.backend.checks import refuse_where
 from minidl.layers import init
 from minidl.layers.module import Module, Parameter
+from minidl.ops.creation import arange, empty
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.creation import arange, empty
 
 
 def _check_ids(ids: Tensor, count: int, what: str) -> None:

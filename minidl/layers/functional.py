@@ -35,7 +35,7 @@ from minidl.layers.pooling import avg_pool2d as avg_pool2d
 from minidl.layers.pooling import max_pool2d as max_pool2d
 from minidl.layers.resizing import interpolate as interpolate
 from minidl.layers.resizing import pad as pad
-from minidl.tensor.elementwise import sigmoid as sigmoid
-from minidl.tensor.elementwise import tanh as tanh
-from minidl.tensor.reductions import log_softmax as log_softmax
-from minidl.tensor.reductions import softmax as softmax
+from minidl.ops.elementwise import sigmoid as sigmoid
+from minidl.ops.elementwise import tanh as tanh
+from minidl.ops.reductions import log_softmax as log_softmax
+from minidl.ops.reductions import softmax as softmax

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from minidl.backend.recording import note_use
 from minidl.layers.activations import ReLU
 from minidl.layers.module import Module
 from minidl.layers.norm import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
 from minidl.layers.pooling import MaxPool2d
-from minidl.tensor.modes import observer
+from minidl.tensor.modes import watchers
 
 _NORMS = (BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm)
 
@@ -18,14 +17,13 @@ def fuse(layers: list[Module]) -> Iterator[Callable[[Any], Any]]:
     """Callables that together do what `layers` do."""
     while layers:
         layer: Any = layers.pop(0)
-        if observer.get() or not _is_plain(layer, _NORMS):
+        if any(watcher.wants_plain_ops for watcher in watchers.get()) or not _is_plain(layer, _NORMS):
             yield layer
             continue
         relu = bool(layers) and _is_plain(layers[0], (ReLU,))
         layers = layers[relu:]
         pool = bool(layers) and _is_plain(layers[0], (MaxPool2d,)) and _halves(layers[0])
         layers = layers[pool:]
-        note_use(layer)
         yield partial(layer._normalize, relu=relu, pool=pool)
 
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from minidl.backend.random import host_stream
+from minidl.ops.creation import eye, rand_like, randn_like
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.creation import eye, rand_like, randn_like
 
 _GAINS = {"linear": 1.0, "conv2d": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from minidl.layers import init
 from minidl.layers.module import Module, Parameter
+from minidl.ops.creation import empty
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.creation import empty
 from minidl.tensor.dtypes import product_type
-from minidl.tensor.fused import fusable
+from minidl.tensor.fusable import fusable
+from minidl.tensor.primitive import Kind
 
 
 @checked
@@ -24,7 +25,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _linear(input, weight, None if bias is None else bias.to(weight.dtype))
 
 
-@fusable
+@fusable(Kind.OTHER)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = x @ weight.T
     return y if bias is None else y + bias

@@ -3,11 +3,11 @@
 from minidl.backend.checks import refuse_where
 from minidl.layers.distances import reduced
 from minidl.layers.module import Module
+from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.elementwise import where
-from minidl.tensor.fused import fusable
-from minidl.tensor.primitive import arrays_of
+from minidl.tensor.fusable import fusable
+from minidl.tensor.primitive import Kind, arrays_of
 
 
 @checked
@@ -47,7 +47,7 @@ def nll_loss(
     return _label_loss(input, target, weight, ignore_index, reduction, smoothing=0)
 
 
-@fusable
+@fusable(Kind.OTHER)
 def _cross_entropy(
     logits: Tensor, labels: Tensor, weight: Tensor | None, *, ignore_index: int, reduction: str, smoothing: float
 ) -> Tensor:

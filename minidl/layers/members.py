@@ -1,16 +1,7 @@
-"""Finding the layers and parameters that a module holds in plain lists, tuples and dicts."""
+"""Giving each layer and parameter one name, although a module may reach it in several ways."""
 
 from collections.abc import Iterator
 from typing import Any
-
-
-def contents(name: str, container: Any, kind: type) -> Iterator[tuple[str, Any]]:
-    """Everything of this kind in `container`, at any depth, with its dotted name."""
-    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(value, kind):
-            yield f"{name}.{key}", value
-        elif isinstance(value, list | tuple | dict):
-            yield from contents(f"{name}.{key}", value, kind)
 
 
 def directly_held(holder: Any) -> set[int]:

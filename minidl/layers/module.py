@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from minidl.backend.device import is_array
-from minidl.backend.recording import note_use
 from minidl.layers.backward_hooks import call_with_backward_hooks
-from minidl.layers.members import contents, directly_held, once_each
+from minidl.layers.members import directly_held, once_each
 from minidl.layers.parameter import Parameter as Parameter
+from minidl.nesting import leaves
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32, float64
 from minidl.tensor.hooks import Handle
-from minidl.tensor.modes import no_grad, observer
+from minidl.tensor.modes import no_grad, watchers
 
 
 class UnmatchedKeys(NamedTuple):
@@ -47,10 +47,10 @@ class Module:
     forward: Callable[..., Any] = _missing_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        note_use(self)
-        if watcher := observer.get():
-            return watcher.call_layer(self, lambda: self._call_with_hooks(args, kwargs))
-        return self._call_with_hooks(args, kwargs)
+        call = functools.partial(self._call_with_hooks, args, kwargs)
+        for watcher in watchers.get():
+            call = functools.partial(watcher.call_layer, self, call)
+        return call()
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for hook in list(self._hooks["pre"].values()):
@@ -86,7 +86,6 @@ class Module:
     # What it holds
 
     def __setattr__(self, name: str, value: Any) -> None:
-        note_use(self)
         if isinstance(value, Parameter):
             self._buffer_is_saved.pop(name, None)
         elif value is not None and isinstance(vars(self).get(name), Parameter):
@@ -120,10 +119,11 @@ class Module:
         attributes = vars(self).items()
         direct = [(name, value) for name, value in attributes if isinstance(value, kind)]
         contained = [
-            pair
+            (".".join(map(str, path)), member)
             for name, value in attributes
             if isinstance(value, list | tuple | dict) and name not in ("_hooks", "_buffer_is_saved")
-            for pair in contents(name, value, kind)
+            for path, member in leaves(value, path=(name,))
+            if isinstance(member, kind)
         ]
         if not contained:
             return direct

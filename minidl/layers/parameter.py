@@ -3,6 +3,7 @@
 from typing import Any
 
 from minidl.tensor import Tensor
+from minidl.tensor.core import require_tensor
 from minidl.tensor.storage import link
 
 
@@ -10,8 +11,7 @@ class Parameter(Tensor):
     """A tensor that is trained: as an attribute of a Module, it is listed by `parameters()`."""
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
-        if not isinstance(data, Tensor):
-            raise TypeError(f"Parameter needs a Tensor, got {type(data).__name__}. Wrap it with minidl.tensor(...).")
+        require_tensor(data, "Parameter")
         super().__init__(data.array, requires_grad=requires_grad)
         link(self, data, detached=True)
         self._storage.read_only = None

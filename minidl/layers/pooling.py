@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from minidl.layers.module import Module
+from minidl.ops.pooling import avg_pool, max_pool
+from minidl.ops.shapes import cat
+from minidl.ops.windows import Window
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Pair, checked, pair_of
-from minidl.tensor.pooling import avg_pool, max_pool
-from minidl.tensor.shapes import cat
-from minidl.tensor.windows import Window
 
 
 def _check_rank(input: Tensor) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from minidl.layers.module import Module
+from minidl.ops.indexing import along
+from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.indexing import along
-from minidl.tensor.shapes import cat
 
 _AXES_OF_MODE = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,)}
 

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from minidl.backend.device import Array, array_module
-from minidl.optim.optimizer import Optimizer, skippable
+from minidl.optim.optimizer import Optimizer
+from minidl.optim.update import Update
 from minidl.tensor import Tensor
 
 
-@skippable
+@Update
 def _adadelta_update(
     weights: list[Array],
     grads: list[Array],
@@ -45,6 +46,6 @@ class Adadelta(Optimizer):
             raise ValueError(f"rho must be from 0 to 1, got {rho}")
         super().__init__(params, {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay})
 
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
-        state = [self._state_arrays(params, name) for name in ("step", "square_avg", "acc_delta")]
-        _adadelta_update(weights, grads, *state, **settings)
+    def _update(self, params: list[Tensor], settings: dict[str, Any]) -> None:
+        state = [self._state_of(params, name) for name in ("step", "square_avg", "acc_delta")]
+        _adadelta_update(params, *state, **settings)

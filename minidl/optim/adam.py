@@ -7,12 +7,13 @@ import numpy as np
 
 from minidl.backend.device import Array, array_module
 from minidl.backend.seam import kernel
-from minidl.optim.optimizer import Optimizer, skippable
+from minidl.optim.optimizer import Optimizer
+from minidl.optim.update import Update
 from minidl.tensor import Tensor
 
 
+@Update
 @kernel
-@skippable
 def _adam_update(
     weights: list[Array],
     grads: list[Array],
@@ -65,11 +66,9 @@ class Adam(Optimizer):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self.eps_before_correction = eps_before_correction
 
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
-        state = [self._state_arrays(params, name) for name in ("exp_avg", "exp_avg_sq", "step")]
-        _adam_update(
-            weights, grads, *state, **settings, decoupled=self._decoupled, eps_first=self.eps_before_correction
-        )
+    def _update(self, params: list[Tensor], settings: dict[str, Any]) -> None:
+        state = [self._state_of(params, name) for name in ("exp_avg", "exp_avg_sq", "step")]
+        _adam_update(params, *state, **settings, decoupled=self._decoupled, eps_first=self.eps_before_correction)
 
 
 class AdamW(Adam):

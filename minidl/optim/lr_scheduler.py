@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsFloat
 
-from minidl.backend.recording import refuse_while_recording
 from minidl.optim.optimizer import Optimizer
 
 _SCHEDULED = ("lr", "momentum", "betas")
@@ -58,7 +57,6 @@ class LRScheduler:
         self._set(self.get_lr())
 
     def _advance(self) -> None:
-        refuse_while_recording("scheduler.step()", "Call it after the step: each replay uses the new rate.")
         if not getattr(self, "_is_initial", False):
             if self._scales_present_rate and self._forgets_loaded_steps():
                 warnings.warn(

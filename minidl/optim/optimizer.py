@@ -1,18 +1,14 @@
 """What optimizers share: groups of parameters with their settings, and the state kept for each parameter."""
 
 import copy
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from minidl.backend.device import CPU, Array, array_module, is_array
-from minidl.backend.recording import live_setting, note_use
+from minidl.ops.creation import zeros
 from minidl.tensor import Tensor
-from minidl.tensor.creation import zeros
 from minidl.tensor.dtypes import float16, float32, widened
 from minidl.tensor.modes import enable_grad
-from minidl.tensor.storage import writable
 
 
 class Optimizer:
@@ -20,6 +16,8 @@ class Optimizer:
 
     To write your own, override `step`: read `param_groups`, and keep what you need in `state[parameter]`.
     """
+
+    param_groups: list[dict[str, Any]] = []  # noqa: RUF012  # each has its "params", and settings such as "lr"
 
     # From `load_state_dict` until a schedule's next step: the loaded rates, once a new schedule has overwritten them.
     _loaded_rates: list[dict[str, Any]] | None = None
@@ -40,16 +38,6 @@ class Optimizer:
                 "the optimizer got no parameters. model.parameters() is a generator and can be used only once: "
                 "call it again, or keep list(model.parameters())."
             )
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """A dict for each group: its "params", and settings such as "lr", which may be changed between steps."""
-        note_use(self)  # here, because every `step` comes by, also one that a subclass wrote
-        return self._param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._param_groups = groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a dict of "params" and any settings that differ from the defaults."""
@@ -75,48 +63,36 @@ class Optimizer:
         """Update every parameter that has a gradient. `closure`, if given, is called first and its result returned."""
         with enable_grad():
             loss = closure() if closure else None
-        self._step()
-        return loss
-
-    def _step(self, **options: Any) -> None:
         for group in self.param_groups:
             if params := [p for p in group["params"] if p.grad is not None]:
-                settings = {name: _setting(group, name) for name in self._setting_names} | options
-                stored = [writable(p) for p in params]
-                weights = [_widened(w) for w in stored]
-                self._update(params, weights, [_widened(p.grad.array) for p in params], settings)
-                for own, wide in zip(stored, weights, strict=True):
-                    if wide is not own:
-                        own[...] = wide
+                self._update(params, {name: group[name] for name in self._setting_names})
+        return loss
 
-    def _step_unless(self, skip: Tensor) -> Any:
-        """`step`, unless the boolean `skip` is true. The built-in optimizers leave that decision to the GPU."""
-        if skip.device == CPU or getattr(self.step, "__func__", None) is not Optimizer.step:
-            return None if skip.item() else self.step()
-        return self._step(skip=skip.array)
-
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
-        """Change `weights`, the arrays of `params`, in place."""
+    def _update(self, params: list[Tensor], settings: dict[str, Any]) -> None:
+        """Change `params` in place, by their gradients."""
         raise NotImplementedError(f"{type(self).__name__} needs a method named step")
 
-    def _state_arrays(self, params: list[Tensor], name: str) -> list[Array]:
+    def _state_of(self, params: list[Tensor], name: str) -> list[Tensor]:
         """Each parameter's state of this name, which starts as zeros. "step" is one number; the rest match it."""
-        arrays = []
+        tensors = []
         for p in params:
             state = self.state[p]
             if name not in state:
                 state[name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
-            state[name] = widened(state[name])
+            if state[name].array.dtype == float16:
+                state[name] = widened(state[name])
             if type(state[name].array) is not type(p.array):
                 raise RuntimeError(
                     f"a parameter was moved to {p.device} after this optimizer's first step, and its state was not. "
                     "Call optimizer.load_state_dict(optimizer.state_dict()) after the move."
                 )
-            arrays.append(state[name].array)
-        return arrays
+            tensors.append(state[name])
+        return tensors
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)  # optimizers written for PyTorch call this through super()
+        if "_param_groups" in state:  # pickled by release 0.1.0
+            self.param_groups = vars(self).pop("_param_groups")
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
@@ -149,37 +125,6 @@ class Optimizer:
         self._loaded_mid_schedule = any(
             group.get("initial_lr", group["lr"]) != group["lr"] for group in groups if "lr" in group
         )
-
-
-def _widened(array: Array) -> Array:
-    """Updates and their state are never float16, in which eps and a small gradient's square are 0."""
-    return array.astype(float32) if array.dtype == float16 else array
-
-
-def skippable(update: Callable[..., None]) -> Callable[..., None]:
-    """Give `update(weights, grads, *state)` the keyword `skip`, a 0-d boolean array: if it is true, nothing changes."""
-
-    @functools.wraps(update)
-    def update_or_skip(
-        weights: list[Array], grads: list[Array], *state: list[Array], skip: Array | None = None, **settings: Any
-    ) -> None:
-        before = [] if skip is None else [(array, array.copy()) for arrays in (weights, *state) for array in arrays]
-        update(weights, grads, *state, **settings)
-        for array, old in before:
-            array[...] = array_module(array).where(skip, old, array)
-
-    return update_or_skip
-
-
-def _setting(group: dict[str, Any], name: str) -> Any:
-    """What schedules move is a 0-d array while a step is recorded, so that its replays follow the schedule."""
-    scheduled = name in ("lr", "betas") or (name == "momentum" and group[name])
-    return live_setting(group, name) if scheduled else group[name]
-
-
-def is_on(momentum: Any) -> bool:
-    """Whether a momentum from `_setting` is above 0. One that is an array is, and cannot be read."""
-    return is_array(momentum) or momentum > 0
 
 
 def _fitted(name: str, value: Any, parameter: Tensor) -> Any:

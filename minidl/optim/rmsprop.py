@@ -5,11 +5,12 @@ from itertools import zip_longest
 from typing import Any
 
 from minidl.backend.device import Array, array_module
-from minidl.optim.optimizer import Optimizer, is_on, skippable
+from minidl.optim.optimizer import Optimizer
+from minidl.optim.update import Update
 from minidl.tensor import Tensor
 
 
-@skippable
+@Update
 def _rmsprop_update(
     weights: list[Array],
     grads: list[Array],
@@ -60,8 +61,8 @@ class RMSprop(Optimizer):
         defaults = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"momentum": momentum, "centered": centered})
 
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
-        steps, squares = self._state_arrays(params, "step"), self._state_arrays(params, "square_avg")
-        means = self._state_arrays(params, "grad_avg") if settings["centered"] else []
-        velocities = self._state_arrays(params, "momentum_buffer") if is_on(settings["momentum"]) else []
-        _rmsprop_update(weights, grads, steps, squares, means, velocities, **settings)
+    def _update(self, params: list[Tensor], settings: dict[str, Any]) -> None:
+        steps, squares = self._state_of(params, "step"), self._state_of(params, "square_avg")
+        means = self._state_of(params, "grad_avg") if settings["centered"] else []
+        velocities = self._state_of(params, "momentum_buffer") if settings["momentum"] else []
+        _rmsprop_update(params, steps, squares, means, velocities, **settings)

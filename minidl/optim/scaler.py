@@ -5,43 +5,13 @@ import math
 import operator
 from typing import Any
 
-import numpy as np
-
 from minidl.backend.device import CPU, Array, Device, array_module
-from minidl.backend.recording import note_use
-from minidl.backend.seam import kernel
+from minidl.ops.creation import full
 from minidl.optim.optimizer import Optimizer
+from minidl.optim.skipping import gradients_of, step_unless, unscale
 from minidl.tensor import Tensor
-from minidl.tensor.creation import full
 from minidl.tensor.dtypes import float16, widened
-from minidl.tensor.storage import writable
-
-
-@kernel
-@np.errstate(all="ignore")
-def _unscale(grads: list[Array], scale: Array | None) -> Array:
-    """Divide `grads` by `scale` in place, and return whether any of them holds inf or NaN, as a 0-d array."""
-    xp = array_module(grads[0])
-    finite = xp.ones((), bool)
-    for grad in grads:
-        if scale is not None:
-            grad /= scale
-        finite &= xp.isfinite(grad).all()
-    return ~finite
-
-
-def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    if not grads:
-        raise RuntimeError("none of this optimizer's parameters has a gradient: call backward() first")
-    return grads
-
-
-def step_if_finite(optimizer: Optimizer) -> Tensor:
-    """Step unless a gradient holds inf or NaN, with no read from the GPU. Returns whether the step was skipped."""
-    skipped = Tensor(_unscale([grad.array for grad in _gradients(optimizer)], None))
-    optimizer._step_unless(skipped)
-    return skipped
+from minidl.tensor.writes import write_op
 
 
 class GradScaler:
@@ -87,7 +57,6 @@ class GradScaler:
         return widened(outputs) * self._scale_on(outputs.device)
 
     def _scale_on(self, device: str) -> Tensor:
-        note_use(self)
         self._scale, self._good_steps = self._scale.to(device), self._good_steps.to(device)
         return self._scale
 
@@ -97,13 +66,12 @@ class GradScaler:
             return
         if optimizer in self._overflowed:
             raise RuntimeError("these gradients are unscaled already: call scaler.update() at the end of each step")
-        grads = _gradients(optimizer)
+        grads = gradients_of(optimizer)
         if any(grad.dtype == float16 for grad in grads):
             raise ValueError(
                 "unscaled float16 gradients would underflow. Keep the model in float32 and use autocast()."
             )
-        scale = self._scale_on(grads[0].device).array
-        self._overflowed[optimizer] = Tensor(_unscale([writable(grad) for grad in grads], scale))
+        self._overflowed[optimizer] = unscale(self._scale_on(grads[0].device), *grads)
 
     def step(self, optimizer: Optimizer) -> Any:
         """Unscale the gradients if that is still to do, and step unless one of them holds inf or NaN."""
@@ -114,18 +82,17 @@ class GradScaler:
         if optimizer not in self._overflowed:
             self.unscale_(optimizer)
         self._stepped.append(optimizer)
-        return optimizer._step_unless(self._overflowed[optimizer])
+        return step_unless(self._overflowed[optimizer], optimizer)
 
     def update(self, new_scale: float | None = None) -> None:
         """End a step: lower the scale after an overflow, raise it after enough good steps, or set it."""
         if not self._enabled:
             return
-        note_use(self)
         if new_scale is not None:
             self._scale.fill_(new_scale)
         elif self._overflowed:
-            flags = [flag.array for flag in self._overflowed.values()]
-            _adjust_scale(writable(self._scale), writable(self._good_steps), flags, **self._settings)
+            overflowed = functools.reduce(operator.or_, self._overflowed.values())
+            _adjust_scale(overflowed, self._scale, self._good_steps, **self._settings)
         else:
             raise RuntimeError("there is nothing to update the scale from: call scaler.step(optimizer) first")
         self._overflowed.clear()
@@ -155,17 +122,17 @@ class GradScaler:
         self._settings.update({name: state_dict[name] for name in self._settings})
 
 
-@np.errstate(over="ignore")
+@write_op(reads=1)
 def _adjust_scale(
+    overflowed: Array,
     scale: Array,
     good_steps: Array,
-    overflows: list[Array],
     *,
     growth_factor: float,
     backoff_factor: float,
     growth_interval: int,
 ) -> None:
-    xp, overflowed = array_module(scale), functools.reduce(operator.or_, overflows)
+    xp = array_module(scale)
     count, grown = xp.where(overflowed, 0, good_steps + 1), scale * growth_factor
     due = count >= growth_interval
     scale[...] = xp.where(overflowed, scale * backoff_factor, xp.where(due & xp.isfinite(grown), grown, scale))

@@ -6,12 +6,13 @@ from typing import Any
 
 from minidl.backend.device import Array
 from minidl.backend.seam import kernel
-from minidl.optim.optimizer import Optimizer, is_on, skippable
+from minidl.optim.optimizer import Optimizer
+from minidl.optim.update import Update
 from minidl.tensor import Tensor
 
 
+@Update
 @kernel
-@skippable
 def _sgd_update(
     weights: list[Array],
     grads: list[Array],
@@ -47,6 +48,6 @@ class SGD(Optimizer):
             raise ValueError("nesterov=True needs a momentum above 0")
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov})
 
-    def _update(self, params: list[Tensor], weights: list[Array], grads: list[Array], settings: dict[str, Any]) -> None:
-        velocities = self._state_arrays(params, "momentum_buffer") if is_on(settings["momentum"]) else []
-        _sgd_update(weights, grads, velocities, **settings)
+    def _update(self, params: list[Tensor], settings: dict[str, Any]) -> None:
+        velocities = self._state_of(params, "momentum_buffer") if settings["momentum"] else []
+        _sgd_update(params, velocities, **settings)

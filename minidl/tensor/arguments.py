@@ -2,14 +2,12 @@
 
 import functools
 import inspect
-import math
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from minidl.backend.seam import Function
-from minidl.tensor import core
+from minidl.tensor.core import Tensor, require_tensor
 
 Dims: TypeAlias = int | Sequence[int] | None
 Pair: TypeAlias = int | Sequence[int]
@@ -18,21 +16,13 @@ Shape: TypeAlias = tuple[int, ...]
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "input": "x", "x": "input"}
 
 
-class Size(tuple[int, ...]):
-    """A tensor's shape."""
-
-    __slots__ = ()
-
-    def numel(self) -> int:
-        return math.prod(self)
-
-
 def checked(function: Function) -> Function:
     """For public functions: parameters annotated `Tensor` must get one, and `axis` and `keepdims` are accepted."""
     parameters = inspect.signature(function).parameters
     aliases = {alias: name for alias, name in _SPELLINGS.items() if name in parameters and alias not in parameters}
-    kinds = {name: re.sub(r"\w+\.|<class '|'>", "", str(p.annotation)) for name, p in parameters.items()}
-    tensors = [(i, name, kind) for i, (name, kind) in enumerate(kinds.items()) if kind in ("Tensor", "Tensor | None")]
+    tensors = [
+        (i, p.name, p.annotation) for i, p in enumerate(parameters.values()) if p.annotation in (Tensor, Tensor | None)
+    ]
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
@@ -40,13 +30,10 @@ def checked(function: Function) -> Function:
             if aliases[alias] in keywords:
                 raise TypeError(f"{function.__name__} got both {alias} and {aliases[alias]}; pass one")
             keywords[aliases[alias]] = keywords.pop(alias)
-        for i, name, kind in tensors:
+        for i, name, annotation in tensors:
             value = args[i] if i < len(args) else keywords.get(name)
-            if not isinstance(value, core.Tensor) and (value is not None or kind == "Tensor"):
-                raise TypeError(
-                    f"{function.__name__} needs a Tensor for {name}, got {type(value).__name__}. "
-                    "Wrap arrays and lists with minidl.tensor(...)."
-                )
+            if not isinstance(value, annotation):
+                require_tensor(value, f"{function.__name__}, for {name},")
         return function(*args, **keywords)
 
     return call  # type: ignore[return-value]

@@ -1,26 +1,32 @@
 """Which dtype an op computes in. The rules are PyTorch's, so nothing widens to float64 unasked."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from minidl.backend.device import CPU, is_array
-from minidl.tensor import core
+from minidl.backend.device import CPU, Device, is_array
+from minidl.tensor.core import Tensor, require_tensor
 from minidl.tensor.modes import autocast_mode
 
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
-
-Operand: TypeAlias = "Tensor | float | np.ndarray"
+Operand: TypeAlias = Tensor | float | np.ndarray
 
 float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 uint8, int32, int64, boolean = np.dtype("uint8"), np.dtype("int32"), np.dtype("int64"), np.dtype("bool")
 
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 _default_of_rank = [boolean, int64, float32]
+
+
+class Number(Tensor):
+    """A Python number in a formula, as a 0-d tensor."""
+
+    def __init__(self, value: float, dtype: np.dtype, device: Device) -> None:
+        try:
+            super().__init__(np.array(value, dtype) if device == CPU else device.xp.full((), value, dtype))
+        except OverflowError as error:
+            raise ValueError(f"{value} does not fit in {dtype}; convert the tensor with .long() or .float()") from error
+        self.value = value
 
 
 def get_default_dtype() -> np.dtype:
@@ -42,28 +48,25 @@ def common_type(*operands: Operand, at_least_float: bool = False) -> Sequence[Te
     numbers alone give the default. So float32 stays float32 beside a float64 number or an int64 tensor.
     """
     first: Any = operands[0]
-    if all(isinstance(x, core.Tensor) and x.array.dtype == first.array.dtype and x.array.ndim for x in operands) and (
-        first.array.dtype.kind == "f" or not at_least_float
-    ):
-        return operands  # type: ignore[return-value]
+    if isinstance(first, Tensor) and (dtype := first.dtype).kind == "f":  # the usual cases, quickly
+        last: Any = operands[-1]
+        if len(operands) == 2 and type(last) in (int, float):
+            return first, Number(last, dtype, first.device)
+        if len(operands) <= 2 and isinstance(last, Tensor) and last.dtype == dtype and last.device == first.device:
+            return first, *operands[1:]  # type: ignore[arg-type]
 
     values = [_tensor_or_number(x) for x in operands]
-    tensors = [x for x in values if isinstance(x, core.Tensor)]
+    tensors = [x for x in values if isinstance(x, Tensor)]
     rank = 2 if at_least_float else max(_rank(x) for x in values)
     leaders = [x for x in tensors if _rank(x) == rank]
     leaders = [x for x in leaders if x.ndim] or leaders
     dtype = np.result_type(*(x.dtype for x in leaders)) if leaders else _default_of_rank[rank]
     device = next((x.device for x in tensors if x.device != CPU), CPU)
 
-    def convert(x: Tensor | float) -> Tensor:
-        if isinstance(x, core.Tensor):
-            return x.to(dtype) if x.ndim else x.to(device, dtype)
-        try:
-            return core.Tensor(device.xp.full((), x, dtype))
-        except OverflowError as error:
-            raise ValueError(f"{x} does not fit in {dtype}; convert the tensor with .long() or .float()") from error
-
-    return [convert(x) for x in values]
+    return [
+        (x.to(dtype) if x.ndim else x.to(device, dtype)) if isinstance(x, Tensor) else Number(x, dtype, device)
+        for x in values
+    ]
 
 
 def float_type(*operands: Operand) -> Sequence[Tensor]:
@@ -79,8 +82,7 @@ def widened(x: Tensor) -> Tensor:
 def product_type(name: str, *operands: Tensor) -> Sequence[Tensor]:
     """The operands of a convolution or matrix product: float16 under autocast, and never silently widened."""
     for x in operands:
-        if not isinstance(x, core.Tensor):
-            raise TypeError(f"{name} needs a Tensor, got {type(x).__name__}. Wrap it with minidl.tensor(...).")
+        require_tensor(x, name)
     if (devices := autocast_mode.get()) and operands[0].device in devices:
         operands = tuple(x.to(float16) if x.dtype == float32 else x for x in operands)
     if any(x.dtype != operands[0].dtype for x in operands):
@@ -94,14 +96,14 @@ def product_type(name: str, *operands: Tensor) -> Sequence[Tensor]:
 def _tensor_or_number(x: Any) -> Tensor | float:
     if isinstance(x, np.generic):
         x = x.item()
-    if isinstance(x, core.Tensor | int | float):
+    if isinstance(x, Tensor | int | float):
         return x
     if is_array(x):
-        return core.Tensor(x.copy())  # a rule may save it, and writes to a bare array are not tracked
+        return Tensor(x.copy())  # a rule may save it, and writes to a bare array are not tracked
     raise TypeError(f"expected a Tensor, an array or a number, got {type(x).__name__}. Wrap it with minidl.tensor().")
 
 
 def _rank(x: Tensor | float) -> int:
-    if isinstance(x, core.Tensor):
+    if isinstance(x, Tensor):
         return _KIND_RANK[x.dtype.kind]
     return 0 if isinstance(x, bool) else 1 if isinstance(x, int) else 2

@@ -1,18 +1,44 @@
-"""The ops as methods of Tensor: x.f(...) is f(x, ...), and x.f_(...) writes that result into x."""
+"""Tensor's methods, under PyTorch's names. This is the one file of the engine that names the ops.
 
-# Tensor and its ops import each other, so mypy meets some ops before their types.
-# mypy: disable-error-code="has-type"
+Most are a table: x.f(...) is f(x, ...), and x.f_(...) writes that result into x.
+"""
+
+# For mypy, Tensor inherits this class, so `self` is narrower than its class and some ops come before their types.
+# mypy: disable-error-code="has-type, misc"
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import builtins
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from minidl.tensor import composites, elementwise, indexing, matrices, ordering, products, reductions, shapes, stepwise
-from minidl.tensor.storage import update
+import numpy as np
 
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.backend.device import CPU, CUDA, Array, Device, is_array, move
+from minidl.ops import (
+    composites,
+    creation,
+    elementwise,
+    indexing,
+    matrices,
+    numpy_interop,
+    ordering,
+    products,
+    reductions,
+    shapes,
+    stepwise,
+)
+from minidl.tensor import dtypes
+from minidl.tensor.arguments import Shape, axis_of, shape_of
+from minidl.tensor.backward import backward
+from minidl.tensor.core import Node, Size, Tensor
+from minidl.tensor.dtypes import Operand
+from minidl.tensor.hooks import Handle
+from minidl.tensor.storage import link, other_sharers
+from minidl.tensor.writes import update
 
 
 def _reflected(op: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
@@ -23,9 +49,7 @@ def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda self, *operands, **settings: update(self, op, *operands, **settings)
 
 
-class OpMethods:
-    """The part of Tensor that is only a table."""
-
+class Methods:
     add = __add__ = elementwise.add
     sub = __sub__ = elementwise.sub
     mul = __mul__ = elementwise.mul
@@ -159,7 +183,7 @@ class OpMethods:
     diag = matrices.diag
     trace = matrices.trace
 
-    # In-place writes: storage.py has the rule
+    # In-place writes: writes.py has the rule
 
     add_ = __iadd__ = _in_place(elementwise.add)
     sub_ = __isub__ = _in_place(elementwise.sub)
@@ -192,3 +216,291 @@ class OpMethods:
     clamp_ = clip_ = _in_place(elementwise.clamp)
     masked_fill_ = _in_place(elementwise.masked_fill)
     __setitem__ = indexing.setitem
+
+    # The tape
+
+    backward = backward
+    detach = shapes.detach
+    _other_sharers = other_sharers
+    _tape_group: object = None  # see storage.link for these two
+    _memory_group: object = None
+
+    def requires_grad_(self: Tensor, requires_grad: builtins.bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self: Tensor) -> Node | None:
+        """The node of the op that made this tensor."""
+        return None if self.is_leaf else self._node
+
+    def retain_grad(self: Tensor) -> None:
+        """Fill `.grad` in backward passes, although this is no leaf."""
+        self._recorded_node("retain_grad").grad_owner = weakref.ref(self)
+
+    def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Handle:
+        """Call `hook` with this tensor's gradient in each backward pass. What it returns replaces the gradient."""
+        node = self._recorded_node("register_hook")
+        node.hooks = {} if node.hooks is None else node.hooks
+        return Handle(node.hooks, hook)
+
+    def detach_(self: Tensor) -> Tensor:
+        """Take this tensor itself off the tape."""
+        self._node, self._tape_group = None, object()
+        return self
+
+    @property
+    def data(self: Tensor) -> Tensor:
+        """As `detach()`. Assigning to it swaps the memory under this tensor, off the tape."""
+        return self.detach()
+
+    @data.setter
+    def data(self: Tensor, value: Tensor) -> None:
+        if not isinstance(value, Tensor) or (self.requires_grad and not value.is_floating_point()):
+            raise TypeError(f".data must be a Tensor, and floating-point if it requires grad; got {value!r}")
+        if self._storage.read_only:
+            raise RuntimeError(self._storage.read_only)
+        value._storage.read_only = None  # it has an owner now
+        if not self.is_leaf and value._layout() != self._layout():
+            raise RuntimeError(f"the .data of a computed tensor must stay {self._layout()}, got {value._layout()}")
+        if value.array is not self.array:
+            self.array = value.array
+            link(self, value, detached=True)
+        if self._leaf_node is not None:
+            self._leaf_node.shape, self._leaf_node.dtype = value.shape, value.dtype
+
+    def _clear_grad(self: Tensor, set_to_none: builtins.bool) -> None:
+        self.grad = None if set_to_none or self.grad is None else self.grad.detach().zero_()
+
+    def _recorded_node(self: Tensor, purpose: str) -> Node:
+        if self._node is None:
+            raise RuntimeError(f"{purpose} needs a tensor that requires grad; this one is not on the tape")
+        return self._node
+
+    # What it holds
+
+    @staticmethod
+    def _array_from(data: Any, more_sizes: tuple[builtins.int, ...]) -> Array:
+        """For `Tensor(...)`, from anything but a plain NumPy array."""
+        if isinstance(data, builtins.int | Size):
+            return creation.empty(data, *more_sizes).array
+        if more_sizes:
+            raise TypeError("Tensor takes data or sizes, not both. Pass requires_grad by keyword.")
+        if isinstance(data, np.ndarray | np.generic):
+            return np.asarray(data)
+        return data if is_array(data) else creation.tensor(data, dtypes.get_default_dtype()).array
+
+    def _layout(self: Tensor) -> tuple[Shape, str, str]:
+        return self.shape, self.dtype.name, self.device.type
+
+    def size(self: Tensor, dim: builtins.int | None = None) -> Any:
+        """The shape, or the length of one axis."""
+        return self.shape if dim is None else self.shape[axis_of(dim, self.ndim)]
+
+    def dim(self: Tensor) -> builtins.int:
+        return self.ndim
+
+    ndimension = dim
+
+    def numel(self: Tensor) -> builtins.int:
+        return math.prod(self.shape)
+
+    nelement = numel
+
+    def element_size(self: Tensor) -> builtins.int:
+        return self.dtype.itemsize
+
+    @property
+    def is_cuda(self: Tensor) -> builtins.bool:
+        return self.device == CUDA
+
+    def is_floating_point(self: Tensor) -> builtins.bool:
+        return self.dtype.kind == "f"
+
+    def item(self: Tensor) -> Any:
+        """The one value, as a Python number."""
+        if self.numel() != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not one number; reduce it, as with sum() or any()")
+        return move(self.array, CPU).item()
+
+    def tolist(self: Tensor) -> Any:
+        return move(self.array, CPU).tolist()
+
+    numpy = numpy_interop.to_numpy
+
+    # Conversions
+
+    def to(
+        self: Tensor, *targets: Any, device: str | None = None, dtype: Any = None, non_blocking: builtins.bool = False
+    ) -> Tensor:
+        """This tensor on a device, with a dtype, or like another tensor. It is copied only if something changes.
+
+        `non_blocking` allows a copy to finish later; minidl always finishes it at once.
+        """
+        if len(targets) == 1 and targets[0] is self.dtype and device is dtype is None:
+            return self
+        for target in targets:
+            if isinstance(target, Tensor):
+                device, dtype = target.device, target.dtype
+            elif isinstance(target, str):
+                device = target
+            elif target is not None:
+                dtype = target
+        result = self if dtype is None or self.dtype == dtype else shapes.cast(self, dtype=np.dtype(dtype))
+        if device is None or Device(device) == self.device:
+            return result
+        return shapes.transfer(result, source=self.device, target=Device(device))
+
+    def cpu(self: Tensor) -> Tensor:
+        return self.to(CPU)
+
+    def cuda(self: Tensor, non_blocking: builtins.bool = False) -> Tensor:
+        return self.to(CUDA, non_blocking=non_blocking)
+
+    def type(self: Tensor, dtype: np.dtype) -> Tensor:
+        return self.to(dtype=dtype)
+
+    def type_as(self: Tensor, other: Tensor) -> Tensor:
+        return self.to(other)
+
+    def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
+
+    def half(self: Tensor) -> Tensor:
+        return self.to(dtypes.float16)
+
+    def float(self: Tensor) -> Tensor:
+        return self.to(dtypes.float32)
+
+    def double(self: Tensor) -> Tensor:
+        return self.to(dtypes.float64)
+
+    def int(self: Tensor) -> Tensor:
+        return self.to(dtypes.int32)
+
+    def long(self: Tensor) -> Tensor:
+        return self.to(dtypes.int64)
+
+    def bool(self: Tensor) -> Tensor:
+        return self.to(dtypes.boolean)
+
+    def new_full(self: Tensor, size: Sequence[builtins.int], fill_value: Any, **options: Any) -> Tensor:
+        """A tensor of one value, with this one's dtype and device."""
+        return creation.full(size, fill_value, **creation._like(self, options))
+
+    def new_tensor(self: Tensor, data: Any) -> Tensor:
+        return creation.tensor(data, self.dtype, self.device)
+
+    def new_zeros(self: Tensor, *size: Any, **options: Any) -> Tensor:
+        return self.new_full(shape_of(size), 0, **options)
+
+    new_empty = new_zeros
+
+    def new_ones(self: Tensor, *size: Any, **options: Any) -> Tensor:
+        return self.new_full(shape_of(size), 1, **options)
+
+    # Ops that read differently as methods
+
+    def where(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
+        """This tensor where `condition` holds, otherwise `other`."""
+        return elementwise.where(condition, self, other)
+
+    @property
+    def T(self: Tensor) -> Tensor:
+        """A view with the axes in reverse order."""
+        return self.permute(range(self.ndim)[::-1])
+
+    @property
+    def mT(self: Tensor) -> Tensor:
+        """A view with the last two axes swapped."""
+        return self.transpose(-2, -1)
+
+    def copy_(self: Tensor, source: Operand) -> Tensor:
+        """Overwrite every value, broadcasting and converting `source` to fit."""
+        self[...] = source
+        return self
+
+    fill_ = copy_
+
+    def zero_(self: Tensor) -> Tensor:
+        return self.copy_(0)
+
+    def normal_(self: Tensor, mean: builtins.float = 0, std: builtins.float = 1, *, generator: Any = None) -> Tensor:
+        """Overwrite with draws from N(mean, std^2)."""
+        return self.copy_(mean + std * creation.randn_like(self, generator=generator))
+
+    def uniform_(self: Tensor, a: builtins.float = 0, b: builtins.float = 1, *, generator: Any = None) -> Tensor:
+        """Overwrite with draws from U(a, b)."""
+        return self.copy_(a + (b - a) * creation.rand_like(self, generator=generator))
+
+    def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Any = None) -> Tensor:
+        """Overwrite with 1 with probability p, otherwise 0."""
+        return self.copy_(creation.rand(self.shape, device=self.device, generator=generator) < p)
+
+    # Python's and NumPy's protocols
+
+    __array__ = numpy_interop.as_array
+    __array_ufunc__ = numpy_interop.call_ufunc
+    __array_function__ = numpy_interop.call_function
+    __hash__ = object.__hash__
+
+    def __eq__(self: Tensor, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
+
+    def __ne__(self: Tensor, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
+
+    def __invert__(self: Tensor) -> Tensor:
+        return stepwise.bitwise_not(self)
+
+    def __pos__(self: Tensor) -> Tensor:
+        return self
+
+    def __len__(self: Tensor) -> builtins.int:
+        if not self.ndim:
+            raise TypeError("a 0-d tensor has no length; item() gives its value")
+        return self.shape[0]
+
+    def __iter__(self: Tensor) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self: Tensor) -> builtins.bool:
+        return bool(self.item())
+
+    def __int__(self: Tensor) -> builtins.int:
+        return int(self.item())
+
+    def __float__(self: Tensor) -> builtins.float:
+        return float(self.item())
+
+    def __index__(self: Tensor) -> builtins.int:
+        return operator.index(self.item())
+
+    def __format__(self: Tensor, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.ndim else str(self)
+
+    def __repr__(self: Tensor) -> str:
+        parts = [np.array2string(move(self.array, CPU), precision=4, separator=", ", prefix="tensor(")]
+        if self.device != CPU:
+            parts.append(f"device='{self.device}'")
+        if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.boolean):
+            parts.append(f"dtype={self.dtype}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
+        return f"tensor({', '.join(parts)})"
+
+    def __getstate__(self: Tensor) -> tuple[dict[str, Any], builtins.bool]:
+        if not self.is_leaf:
+            raise RuntimeError("a computed tensor cannot be copied or pickled with its graph; detach() it first")
+        return {name: value for name, value in vars(self).items() if not isinstance(value, Node)}, self.requires_grad
+
+    def __setstate__(self: Tensor, state: tuple[dict[str, Any], builtins.bool]) -> None:
+        vars(self).update(state[0])
+        self.requires_grad = state[1]
+
+
+for _name, _member in vars(Methods).items():
+    if _name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__") and _name not in vars(
+        Tensor
+    ):
+        setattr(Tensor, _name, _member)

@@ -1,39 +1,45 @@
 """The engine's switches. Each is a ContextVar, so threads do not disturb each other."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from minidl.backend.device import CPU, CUDA, Device
 
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
-    from minidl.tensor.tape import Step
+Settings: TypeAlias = dict[str, Any]  # an op's arguments that are not tensors
 
 
-class Observer(Protocol):
-    """What the engine tells whoever watches it. While one is set, nothing is fused."""
+class Watcher:
+    """All that the engine knows of Tape, detect_anomaly, forward mode, the compiler and capture."""
 
-    def computed(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
-        """An op has run, on the tape or off it. The ops inside gradient rules are not reported."""
+    wants_plain_ops = True  # if so, no fast kernel stands in for a function of several ops
 
-    def differentiated(self, step: Step) -> None:
-        """The backward pass has visited a node."""
+    def stand_in(self, op: Any, inputs: Sequence[Any], settings: Settings) -> list[Any] | None:
+        """An op is about to run. If this returns outputs, it does not."""
+
+    def computed(self, op: Any, inputs: Sequence[Any], settings: Settings, outputs: list[Any]) -> None:
+        """An op has run: in a forward pass or a rule, on the tape or off it."""
+
+    def differentiated(self, step: Any) -> None:
+        """A backward pass has visited a node."""
 
     def call_layer(self, layer: Any, call: Callable[[], Any]) -> Any:
-        """A layer is about to run: return `call()`."""
+        """A layer is about to run."""
+        return call()
+
+
+class BackwardPass(NamedTuple):
+    retain_graph: bool
 
 
 grad_mode = ContextVar("grad_mode", default=True)
 autocast_mode = ContextVar("autocast_mode", default=frozenset[str]())  # the devices on which it is on
-observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-tape_exits: ContextVar[list[Tensor] | None] = ContextVar("tape_exits", default=None)  # collects what is detached
+backward_pass: ContextVar[BackwardPass | None] = ContextVar("backward_pass", default=None)  # set while rules run
+watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
 
 
 @contextmanager
@@ -43,6 +49,14 @@ def switched(switch: ContextVar[Any], value: Any) -> Iterator[None]:
         yield
     finally:
         switch.reset(token)
+
+
+def watched_by(watcher: Watcher) -> AbstractContextManager[None]:
+    return switched(watchers, (*watchers.get(), watcher))
+
+
+def hidden_from(is_excluded: Callable[[Watcher], bool]) -> AbstractContextManager[None]:
+    return switched(watchers, tuple(watcher for watcher in watchers.get() if not is_excluded(watcher)))
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:

@@ -1,6 +1,6 @@
-"""How an op is declared: a function on arrays, and beside it a gradient rule on tensors.
+"""How an op is declared, and `apply`, through which every op runs.
 
-    @primitive(common_type)
+    @primitive(common_type, kind=Kind.ELEMENTWISE)
     def mul(a, b):
         return a * b
 
@@ -14,70 +14,77 @@ the output `y`; `shapes`, those of the inputs. Rules use tensor ops, so they can
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from minidl.backend import seam
 from minidl.backend.device import Array
-from minidl.tensor import core
-from minidl.tensor.modes import grad_mode, observer
-from minidl.tensor.storage import Saved, share
-from minidl.tensor.tape import Node, Rule
+from minidl.tensor.core import Node, Tensor, require_tensor
+from minidl.tensor.modes import Settings, grad_mode, watchers
+from minidl.tensor.storage import note_if_shared
 
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
-
-TensorRule = Callable[..., "Tensor"]
+Rule = Callable[..., Any]
 
 
-def record(name: str, output: Tensor, inputs: Sequence[Tensor], settings: dict[str, Any], rule: Rule | None) -> Tensor:
-    """Put `output` on the tape as the result of an op. `rule` is None if there is nothing to differentiate."""
-    if rule is not None:
-        output._node = Node(name, output.array, [tensor._node for tensor in inputs], rule)
-    if watcher := observer.get():
-        watcher.computed(name, inputs, output, settings)
-    return output
+def apply(op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+    """Run an op: in a forward pass or in a rule, on the tape or off it. Only its first output is differentiable."""
+    for watcher in watchers.get():
+        if (outputs := watcher.stand_in(op, inputs, settings)) is not None:
+            return outputs
+    outputs = op.run(inputs, settings)
+    y = outputs[0]
+    if grad_mode.get() and op.is_differentiable and y._node is None and y.array.dtype.kind == "f":
+        sources = [x._node for x in inputs]
+        if any(sources):
+            y._node = Node(op, y.array, sources, op.save(inputs, outputs, settings))
+    for watcher in watchers.get():
+        watcher.computed(op, inputs, settings, outputs)
+    return outputs
 
 
-def needs_recording(inputs: Sequence[Tensor]) -> bool:
-    return grad_mode.get() and any(tensor._node is not None for tensor in inputs)
+class Kind(enum.Enum):
+    """How an op's output depends on its inputs. Forward mode and the compiler go by this."""
+
+    ELEMENTWISE = "each element from the same element of the inputs, which broadcast"
+    VIEW = "the input's own memory, arranged otherwise"
+    LINEAR = "linear in all its floating-point inputs together"
+    BILINEAR = "linear in each of its two inputs"
+    REDUCTION = "from sums, maxima or ranks along some axes"
+    SOURCE = "from its settings alone, or drawn at random"
+    WRITE = "it changes some of its inputs in place"
+    OTHER = "in any other way, or with effects of its own"
 
 
-def arrays_of(name: str, inputs: Sequence[Tensor]) -> list[Array]:
-    """The arrays of an op's inputs, which must be tensors on one device."""
-    for tensor in inputs:
-        if not isinstance(tensor, core.Tensor):
-            raise TypeError(f"{name} needs a Tensor, got {type(tensor).__name__}. Wrap it with minidl.tensor(...).")
-        if type(tensor.array) is not type(inputs[0].array):
-            raise RuntimeError(
-                f"{name} got tensors on both {inputs[0].device} and {tensor.device}. "
-                "Move the model and its data to one device with .to(device)."
-            )
-    return [tensor.array for tensor in inputs]
+class Op:
+    """A function on arrays with its gradient rules. Tensors are passed by position, and settings by keyword."""
 
-
-class Primitive:
-    """An op with its gradient rules. Tensors are passed by position, settings by keyword."""
+    is_differentiable = True
 
     def __init__(
-        self, forward: Callable[..., Any], promote: Callable[..., Sequence[Tensor]] | None, outputs: Sequence[str]
+        self,
+        forward: Callable[..., Any],
+        kind: Kind = Kind.OTHER,
+        promote: Callable[..., Sequence[Tensor]] | None = None,
+        outputs: Sequence[str] = ("y",),
+        shape: Callable[..., tuple[int, ...]] | None = None,
     ) -> None:
         functools.update_wrapper(self, forward)
-        self.name = forward.__name__.lstrip("_")
+        self.name, self.kind, self.promote, self.shape = forward.__name__.lstrip("_"), kind, promote, shape
         self.forward = np.errstate(all="ignore")(forward)  # inf and NaN are results, as in PyTorch
-        self.promote = promote
         self.input_names = inspect.getfullargspec(inspect.unwrap(forward)).args
-        self.output_names = outputs
-        self.rules: dict[str, tuple[TensorRule, list[str]]] = {}
+        self.tensor_names = [*self.input_names, *outputs]
+        self.rules: dict[str, tuple[Rule, list[str]]] = {}
 
-    def gradient(self, *input_names: str) -> Callable[[TensorRule], TensorRule]:
+    def gradient(self, *input_names: str) -> Callable[[Rule], Rule]:
         """Declare the rule for the named inputs. The engine sums its result back to the input's shape."""
 
-        def declare(rule: TensorRule) -> TensorRule:
+        def declare(rule: Rule) -> Rule:
             asked_for = list(inspect.signature(rule).parameters)[1:]
             self.rules.update(dict.fromkeys(input_names, (rule, asked_for)))
             return rule
@@ -85,64 +92,109 @@ class Primitive:
         return declare
 
     def __call__(self, *inputs: Any, **settings: Any) -> Tensor:
-        return self.all_outputs(*inputs, **settings)[0]
-
-    def all_outputs(self, *inputs: Any, **settings: Any) -> list[Tensor]:
-        """Run the op. Only the first output is differentiable; any others are detached by-products."""
         if len(inputs) != len(self.input_names):
             raise TypeError(f"{self.name}({', '.join(self.input_names)}) got {len(inputs)} positional arguments")
-        operands = self.promote(*inputs) if self.promote else inputs
-        arrays = arrays_of(self.name, operands)
-        try:
-            values = self.forward(*arrays, **settings)
-        except ValueError as error:
-            raise ValueError(f"{self.name} of shapes {[array.shape for array in arrays]}: {error}") from error
-        outputs = [core.Tensor(value) for value in (values if isinstance(values, tuple) else [values])]
-        y = outputs[0]
-        if y.array.base is not None or y.array is arrays[0]:
-            share(y, operands[0])
-
-        differentiable = needs_recording(operands) and y.is_floating_point()
-        rule = _SavedRules(self, operands, outputs, settings) if differentiable else None
-        record(self.name, y, operands, settings, rule)
-        return outputs
+        return apply(self, self.promote(*inputs) if self.promote else inputs, settings)[0]
 
     def __get__(self, tensor: Tensor | None, owner: type) -> Callable[..., Tensor]:
         """Lets an op serve as a method of Tensor."""
         return self if tensor is None else MethodType(self, tensor)
 
+    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+        """Unwrap the arrays, compute, and wrap the results."""
+        arrays = arrays_of(self.name, inputs)
+        try:
+            values = self.forward(*arrays, **settings)
+        except ValueError as error:
+            shapes = f" of shapes {[array.shape for array in arrays]}" if arrays else ""
+            raise ValueError(f"{self.name}{shapes}: {error}") from error
+        except MemoryError:
+            if not seam.release_memory():
+                raise
+            values = self.forward(*arrays, **settings)
+        outputs = list(map(Tensor, values)) if type(values) is tuple else [Tensor(values)]
+        if inputs and (self.kind is Kind.VIEW or self.kind is Kind.OTHER):
+            note_if_shared(outputs[0], inputs[0])
+        return outputs
+
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+        """What the rules ask for, but only the rules of inputs that need a gradient."""
+        saved = {"shapes": [x.array.shape for x in inputs], **settings}
+        tensors = dict(zip(self.tensor_names, [*inputs, *outputs], strict=True))
+        for input_name in self.input_names:
+            if tensors[input_name]._node is not None:
+                if input_name not in self.rules:
+                    raise RuntimeError(f"{self.name} has no derivative for its input {input_name}; detach() that input")
+                for name in self.rules[input_name][1]:
+                    if name in tensors:
+                        saved[name] = Saved(tensors[name])
+        return saved
+
+    def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        """From the gradient of a node's output, that of each input that is `wanted`."""
+        values = {name: value.restore(node) if type(value) is Saved else value for name, value in node.saved.items()}
+        if "y" in values:
+            values["y"]._node = node  # it was saved before it had a node, which avoids a reference cycle
+        return self.apply_rules(values, dy, wanted)
+
+    def apply_rules(self, values: dict[str, Any], dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        gradients: list[Tensor | None] = [None] * len(wanted)
+        for i, input_name in enumerate(self.input_names):
+            if wanted[i]:
+                rule, asked_for = self.rules[input_name]
+                gradients[i] = rule(dy, *map(values.__getitem__, asked_for))
+        return gradients
+
+    def rules_for(self, wanted: Sequence[bool]) -> list[Rule]:
+        """The functions that `backward` calls, for a viewer to show."""
+        used = [name for name, is_wanted in zip(self.input_names, wanted, strict=True) if is_wanted]
+        return list(dict.fromkeys(self.rules[name][0] for name in used))
+
 
 def primitive(
-    promote: Callable[..., Sequence[Tensor]] | None = None, *, outputs: Sequence[str] = ("y",)
-) -> Callable[[Callable[..., Any]], Primitive]:
-    """Declare an op. `promote` brings its operands to one dtype, and `outputs` names what it returns."""
-    return lambda forward: Primitive(forward, promote, outputs)
+    promote: Callable[..., Sequence[Tensor]] | None = None,
+    *,
+    kind: Kind = Kind.OTHER,
+    outputs: Sequence[str] = ("y",),
+    shape: Callable[..., tuple[int, ...]] | None = None,
+) -> Callable[[Callable[..., Any]], Op]:
+    """Declare an op. `promote` brings its operands to one dtype, and `outputs` names what it returns.
+
+    A costly op gives `shape`, from its inputs' shapes and its settings to its output's, which spares a trial run.
+    """
+    return lambda forward: Op(forward, kind, promote, outputs, shape)
 
 
-class _SavedRules:
-    """The rules of one call of an op, with the values that they asked for."""
+class Saved:
+    """A tensor as it was when an op used it."""
 
-    def __init__(
-        self, op: Primitive, inputs: Sequence[Tensor], outputs: Sequence[Tensor], settings: dict[str, Any]
-    ) -> None:
-        self.op = op
-        self.settings = {"shapes": [tensor.array.shape for tensor in inputs], **settings}
-        self.saved: dict[str, Saved] = {}
-        tensors = dict(zip([*op.input_names, *op.output_names], [*inputs, *outputs], strict=True))
-        for input_name in op.input_names:
-            if tensors[input_name]._node is None:
-                continue  # a frozen input costs nothing
-            if input_name not in op.rules:
-                raise RuntimeError(f"{op.name} has no derivative for its input {input_name}; detach() that input")
-            self.saved.update({name: Saved(tensors[name]) for name in op.rules[input_name][1] if name in tensors})
+    __slots__ = ("array", "node", "storage", "version")
 
-    def __call__(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        values = self.settings | {name: saved.restore(node) for name, saved in self.saved.items()}
-        if "y" in self.saved:
-            values["y"]._node = node  # saved without its node, which would have made a reference cycle
-        gradients: list[Tensor | None] = [None] * len(wanted)
-        for i, input_name in enumerate(self.op.input_names):
-            if wanted[i]:
-                rule, asked_for = self.op.rules[input_name]
-                gradients[i] = rule(dy, **{name: values[name] for name in asked_for})
-        return gradients
+    def __init__(self, tensor: Tensor) -> None:
+        self.array, self.node = tensor.array, tensor._node
+        self.storage, self.version = tensor._storage, tensor._storage.version
+
+    def restore(self, user: Node) -> Tensor:
+        if self.storage.version != self.version:
+            raise RuntimeError(
+                f"a tensor of shape {self.array.shape} was changed in place after {user.name} saved it for the "
+                "backward pass. Call backward() before the write or optimizer step, or write to a clone()."
+            )
+        tensor = Tensor(self.array)
+        tensor._storage, tensor._node = self.storage, self.node
+        return tensor
+
+
+def arrays_of(name: str, inputs: Sequence[Tensor]) -> list[Array]:
+    """The arrays of an op's inputs, which must be tensors on one device."""
+    arrays = []
+    for tensor in inputs:
+        if not isinstance(tensor, Tensor):
+            require_tensor(tensor, name)
+        arrays.append(tensor.array)
+        if type(arrays[-1]) is not type(arrays[0]):
+            raise RuntimeError(
+                f"{name} got tensors on both {inputs[0].device} and {tensor.device}. "
+                "Move the model and its data to one device with .to(device)."
+            )
+    return arrays

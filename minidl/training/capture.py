@@ -1,6 +1,5 @@
 """Step capture: record the GPU's work in a training step once, then replay it with no Python in between."""
 
-import contextvars
 import functools
 import sys
 import warnings
@@ -9,10 +8,10 @@ from typing import Any, TypeVar
 
 from minidl.backend import precision, seam
 from minidl.backend.device import CPU, CUDA, is_array
-from minidl.backend.recording import listener
+from minidl.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
-from minidl.tensor.modes import autocast_mode, observer, switched
-from minidl.tensor.storage import writable
+from minidl.tensor.modes import autocast_mode, grad_mode, watchers
+from minidl.tensor.writes import overwrite
 from minidl.training.footprint import Footprint
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -34,14 +33,14 @@ def capture(step: Step) -> Step:
     def captured(*args: Any, **kwargs: Any) -> Any:
         if not _can_capture():
             return step(*args, **kwargs)
-        arguments, leaves = (args, kwargs), list[Any]()
-        layout = _flatten(arguments, leaves)
-        if any(is_array(leaf) or (isinstance(leaf, Tensor) and leaf.device == CPU) for leaf in leaves):
+        arguments = args, kwargs
+        given = dict(leaves(arguments))
+        if any(is_array(leaf) or (isinstance(leaf, Tensor) and leaf.device == CPU) for leaf in given.values()):
             return step(*args, **kwargs)
 
-        key = layout, [_signature(leaf) for leaf in leaves], _switches()
+        key = list(given), map_leaves(_signature, arguments), _switches()
         case = next((case for case in cases if case.key == key and case.footprint.modes_match()), None) or _Case(key)
-        result = case.call(step, arguments, [leaf for leaf in leaves if _is_data(leaf)])
+        result = case.call(step, arguments, [leaf for leaf in given.values() if _is_data(leaf)])
         cases[:] = [case, *(other for other in cases if other is not case)][:_KEPT_CASES]
         return result
 
@@ -71,20 +70,22 @@ class _Case:
         else:
             self.inputs = [Tensor(tensor.array.copy()) for tensor in data]
             inputs = iter(self.inputs)
-            args, kwargs = _map(lambda leaf: next(inputs) if _is_data(leaf) else leaf, arguments)
+            args, kwargs = map_leaves(lambda leaf: next(inputs) if _is_data(leaf) else leaf, arguments)
             (self._record if self.warm else self._warm_up)(lambda: step(*args, **kwargs))
         for given, own in zip(data, self.inputs, strict=True):
             if own._storage.version:  # the step wrote to its argument
-                writable(given)[...] = own.array
-        return _map(_copy, self.outputs)
+                overwrite(own, given)
+        return map_leaves(_copy, self.outputs)
 
     def _warm_up(self, run: Callable[[], Any]) -> None:
         footprint = Footprint()
-        with switched(listener, footprint):
+        with footprint.watching():
             self.outputs = run()
-        footprint.write_back()
-        _flatten(self.outputs, results := list[Any]())
-        tensors = [*self.inputs, *footprint.tensors(), *(leaf for leaf in results if isinstance(leaf, Tensor))]
+        tensors = [
+            *self.inputs,
+            *footprint.tensors(),
+            *(leaf for _, leaf in leaves(self.outputs) if isinstance(leaf, Tensor)),
+        ]
         self.footprint, self.warm = footprint, True
         self.plain_for_good = all(tensor.device == CPU for tensor in tensors)
 
@@ -94,9 +95,8 @@ class _Case:
         graph = Graph()
         footprint = Footprint(graph, self.footprint)
         try:
-            with graph.recording(), switched(listener, footprint):
+            with graph.recording(), footprint.watching():
                 self.outputs = run()
-                footprint.write_back()
         except BaseException:
             footprint.undo()  # none of the recorded work has run
             raise
@@ -127,7 +127,7 @@ class _Case:
 
 def _can_capture() -> bool:
     """Not inside another capture, nor under a Tape, nor on the reference kernels, whose matmul cannot be recorded."""
-    if "cupy" not in sys.modules or listener.get() or observer.get():
+    if "cupy" not in sys.modules or watchers.get():
         return False
     return not seam._reference_only.get() and not seam.why_not_fast(CUDA)
 
@@ -151,30 +151,11 @@ def _signature(leaf: Any) -> Any:
 
 
 def _switches() -> Any:
-    """no_grad, autocast and the other blocks that the call is inside, and the TF32 switch."""
-    blocks = {switch: value for switch, value in contextvars.copy_context().items() if isinstance(value, bool)}
-    return blocks, autocast_mode.get(), precision.allow_tf32
+    """What changes the GPU's work, besides the step's arguments and what it touches."""
+    return grad_mode.get(), autocast_mode.get(), precision.allow_tf32
 
 
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return Tensor(leaf.array.copy())
     return leaf.copy() if is_array(leaf) else leaf
-
-
-def _flatten(tree: Any, leaves: list[Any]) -> Any:
-    """Add what nested tuples, lists and dicts hold to `leaves`, and return their layout."""
-    if isinstance(tree, dict):
-        return [(name, _flatten(item, leaves)) for name, item in tree.items()]
-    if isinstance(tree, tuple | list):
-        return type(tree), [_flatten(item, leaves) for item in tree]
-    leaves.append(tree)
-    return None
-
-
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {name: _map(function, item) for name, item in tree.items()}
-    if isinstance(tree, tuple | list):
-        return getattr(tree, "_make", type(tree))(_map(function, item) for item in tree)  # _make: a named tuple
-    return function(tree)

@@ -12,10 +12,10 @@ from minidl import serialization
 from minidl.data import Split, load
 from minidl.data.splits import HeldOut, class_name
 from minidl.layers import Module
+from minidl.models import build_model
 from minidl.tensor import Tensor
 from minidl.tensor.modes import autocast, no_grad
 from minidl.training.batches import Inputs
-from minidl.training.models import build_model
 from minidl.training.origins import as_trained
 from minidl.training.settings import Settings
 

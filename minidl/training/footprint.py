@@ -4,19 +4,27 @@ A graph knows only addresses. For a replay to equal a plain call, the tensors in
 those addresses, their Python settings must be as they were, and what the step did to Python objects must be redone.
 """
 
+import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from minidl.backend.device import Array, array_module
+from minidl.backend.device import Array, array_module, is_array
 from minidl.layers.module import Module
+from minidl.optim import Optimizer
+from minidl.optim.update import Update
 from minidl.tensor import Tensor
-from minidl.tensor.storage import Storage, writable
+from minidl.tensor.core import Storage
+from minidl.tensor.modes import Settings, Watcher, watched_by
+from minidl.tensor.primitive import Op
+from minidl.tensor.writes import Write, overwrite
+from minidl.training.tripwires import tripwires
 
 _ABSENT = object()
 
 
-class _Shelf(NamedTuple):
+class _Container(NamedTuple):
     """An object's attributes, or a dict or list among them, with a copy of what it held."""
 
     owner: str
@@ -54,14 +62,17 @@ class _Grad(NamedTuple):
     read: bool  # whether the step used the old gradient, and did not just replace it
 
 
-class Footprint:
-    """Listens to one call of a step: a plain one, or the recording of `graph` that follows the call `earlier`."""
+class Footprint(Watcher):
+    """Watches one call of a step: a plain one, or the recording of `graph` that follows the call `earlier`."""
+
+    wants_plain_ops = False
 
     def __init__(self, graph: Any = None, earlier: "Footprint | None" = None) -> None:
         self.graph = graph
         self._holders: dict[int, object] = {}
-        self._newcomers: list[object] = []
-        self._shelves: dict[int, _Shelf] = {}
+        self._newcomers: dict[int, object] = {}
+        self._optimizer: Any = None  # the one that was used last
+        self._containers: dict[int, _Container] = {}
         self._held: dict[int, _Held] = {}
         self._modes: list[tuple[Module, bool]] = []
         self._grads: dict[int, _Grad] = {}
@@ -71,22 +82,45 @@ class Footprint:
         for holder in earlier._holders.values() if earlier else ():
             self._watch(holder)
 
-    # What minidl reports while the step runs
+    # While the step runs
 
-    def used(self, holder: object) -> None:
-        if not self.graph:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with watched_by(self):
+            with tripwires(self._used, self._touched_grad):
+                yield
+            self._write_back()
+
+    def _used(self, holder: object) -> None:
+        if issubclass(type(holder), Optimizer):
+            self._optimizer = holder
+        if id(holder) in self._holders:
+            return
+        if self.graph:  # made anew in each call, most likely: building it is no change
+            self._newcomers[id(holder)] = holder
+        elif object.__getattribute__(holder, "__dict__"):  # or else it is only now being made
             self._watch(holder)
-        elif id(holder) not in self._holders:  # made anew in each call, most likely: building it is no change
-            self._newcomers.append(holder)
 
-    def touched_grad(self, tensor: Tensor, reads: bool) -> None:
+    def _touched_grad(self, tensor: Tensor, reads: bool) -> None:
         self._grads.setdefault(id(tensor), _Grad(tensor, tensor._grad, reads))
 
-    def wrote(self, storage: Storage) -> None:
-        self._written[id(storage)] = storage
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> None:
+        """What schedules move becomes a 0-d array in the recorded update, so that replays follow the schedule."""
+        if not (self.graph and isinstance(op, Update)):
+            return
+        first = op.targets(inputs, settings)[0]
+        group = next(each for each in self._optimizer.param_groups if any(p is first for p in each["params"]))
+        for name in ("lr", "momentum"):
+            if name in settings and not is_array(settings[name]) and (name == "lr" or settings[name]):
+                settings[name] = self.graph.live_number(functools.partial(group.get, name), float)
+                self._followed.add((id(group), name))
+        if "betas" in settings and not is_array(settings["betas"][0]):
+            settings["betas"] = [self.graph.live_number(lambda i=i: group["betas"][i], float) for i in range(2)]
+            self._followed.add((id(group), "betas"))
 
-    def follows(self, settings: dict[str, Any], name: str) -> None:
-        self._followed.add((id(settings), name))
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+        if isinstance(op, Write):
+            self._written |= {id(target._storage): target._storage for target in op.targets(inputs, settings)}
 
     def _watch(self, holder: object) -> None:
         if id(holder) not in self._holders:
@@ -104,13 +138,13 @@ class Footprint:
         elif isinstance(value, tuple):
             for item in value:
                 self._remember(owner, item)
-        elif isinstance(value, dict | list) and id(value) not in self._shelves:
-            self._shelves[id(value)] = _Shelf(owner, value, value.copy())
+        elif isinstance(value, dict | list) and id(value) not in self._containers:
+            self._containers[id(value)] = _Container(owner, value, value.copy())
             self._remember(owner, tuple(value.values() if isinstance(value, dict) else value))
 
     # When the step ends
 
-    def write_back(self) -> None:
+    def _write_back(self) -> None:
         """Turn assignments (`self.buffer = ...`, `p.data = ...`) into writes to the old memory, which replays read.
 
         Only now, because the backward pass may have needed the old values.
@@ -120,16 +154,16 @@ class Footprint:
             if held.tensor.array is not held.array and _alike(held.tensor.array, held.array):
                 writes.append((held.tensor, held.tensor.array.copy()))
                 held.restore()
-        for shelf in self._shelves.values():
-            for key, old, new in list(shelf.differences()):
+        for container in self._containers.values():
+            for key, old, new in list(container.differences()):
                 if _is_state(old) and _is_state(new) and _alike(old.array, new.array):
                     writes.append((old, new.array.copy()))  # a copy, in case `new` is itself about to be written to
-                    shelf.now[key] = old
+                    container.now[key] = old
         if writes:
             self._part_new_tensors_from([tensor.array for tensor, _ in writes])
         for tensor, values in writes:
-            writable(tensor)[...] = values
-        for holder in self._newcomers:
+            overwrite(Tensor(values), tensor)
+        for holder in self._newcomers.values():
             self._watch(holder)
         self._left_behind = [(module, "training", module.training) for module, _ in self._modes]
         self._left_behind += [(grad.tensor, "_grad", grad.tensor._grad) for grad in self._grads.values()]
@@ -142,9 +176,9 @@ class Footprint:
 
     def undo(self) -> None:
         """Put back what a failed recording has assigned, since those tensors were never computed."""
-        for shelf in self._shelves.values():
-            shelf.now.clear()
-            (shelf.now.update if isinstance(shelf.now, dict) else shelf.now.extend)(shelf.before)
+        for container in self._containers.values():
+            container.now.clear()
+            (container.now.update if isinstance(container.now, dict) else container.now.extend)(container.before)
         for held in self._held.values():
             held.restore()
         for grad in self._grads.values():
@@ -170,12 +204,12 @@ class Footprint:
         return self._change(ignored=self._followed)
 
     def _change(self, ignored: set[tuple[int, str]]) -> str | None:
-        for shelf in self._shelves.values():
-            for key, _, _ in shelf.differences():
+        for container in self._containers.values():
+            for key, _, _ in container.differences():
                 if not isinstance(key, str):
-                    return f"what {shelf.owner} holds"
-                if (id(shelf.now), key) not in ignored and not (key == "training" and "_hooks" in shelf.now):
-                    return f"{key!r} in {shelf.owner}"
+                    return f"what {container.owner} holds"
+                if (id(container.now), key) not in ignored and not (key == "training" and "_hooks" in container.now):
+                    return f"{key!r} in {container.owner}"
         for owner, tensor, array, _, requires_grad in self._held.values():
             if tensor.array is not array or tensor.requires_grad != requires_grad:
                 return f"a tensor in {owner}"

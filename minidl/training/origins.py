@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from minidl.data import ImageData
-from minidl.layers.norm.specs import parse_spec
+from minidl.specs import parse_spec
 from minidl.training.settings import Settings
 
 # Version 0.1.0 read EMNIST sideways, and left a table of 0s and 1s unscaled. Its runs go on seeing their data so.

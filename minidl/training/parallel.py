@@ -14,11 +14,12 @@ import numpy as np
 from minidl.backend.device import CPU, move
 from minidl.backend.threads import get_num_threads, set_num_threads
 from minidl.layers import Module
-from minidl.layers.norm.sync import Communicator, SyncBatchNorm, all_reduce
+from minidl.layers.norm.sync import SyncBatchNorm
+from minidl.ops.creation import tensor
+from minidl.ops.distributed import Communicator, all_reduce
+from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
-from minidl.tensor.creation import tensor
 from minidl.tensor.modes import no_grad
-from minidl.tensor.shapes import cat
 
 __all__ = ["DataParallel", "all_reduce", "shard", "world"]
 

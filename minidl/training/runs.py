@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from minidl.data import ImageData
-from minidl.layers.norm.sync import Communicator
+from minidl.ops.distributed import Communicator
 from minidl.serialization import save
 from minidl.system import remove_file, replace_file, unless_held
 from minidl.training import checkpoint, plots

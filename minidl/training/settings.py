@@ -8,7 +8,7 @@ from typing import Any
 
 from minidl.backend.device import Device
 from minidl.data.downloads import SOURCES
-from minidl.layers.norm.specs import parse_spec
+from minidl.specs import parse_spec
 
 CHOICES = {
     "optimizer": ("adam", "sgd"),

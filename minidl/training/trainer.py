@@ -14,9 +14,9 @@ from minidl.backend import seam
 from minidl.backend.random import default_generator, manual_seed
 from minidl.data import ImageData
 from minidl.layers import functional as F
-from minidl.layers.norm.sync import Communicator
+from minidl.ops.distributed import Communicator
+from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
-from minidl.tensor.shapes import stack
 from minidl.training.batches import DROPOUT, Batches, limited, load_data, stream
 from minidl.training.capture import capture
 from minidl.training.classifier import Classifier

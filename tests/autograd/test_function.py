@@ -151,3 +151,37 @@ def test_an_output_marked_non_differentiable_stays_off_the_tape():
     (square * sign).sum().backward()
     assert not sign.requires_grad
     assert x.grad.tolist() == [6, 4]
+
+
+def _off_the_tape(x):
+    with minidl.no_grad():
+        return 3 * x**2
+
+
+@pytest.mark.parametrize("values", [2.0, [2.0, 2.0], [2.0, 3.0], 0.0])
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda x: minidl.tensor(3 * x.array**2),
+        lambda x: minidl.Tensor(np.asarray(3 * x.array**2)),
+        lambda x: minidl.tensor(x.tolist()) ** 2 * 3,
+        lambda x: 3 * x.flatten()[0].item() ** 2,
+        lambda x: minidl.full_like(x, 3 * float(x.array.max()) ** 2),
+        lambda x: 3 * x.detach() ** 2,
+        lambda x: 3 * x * x.data,
+        _off_the_tape,
+    ],
+)
+def test_a_slope_from_off_the_tape_is_no_constant_whatever_its_values(slope, values):
+    class Cube(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * slope(ctx.saved_tensors[0])
+
+    with pytest.raises(RuntimeError, match="Cube has no second derivative"):
+        minidl.autograd.functional.hessian(lambda x: Cube.apply(x).sum(), minidl.tensor(values))

@@ -7,7 +7,7 @@ import pytest
 
 from minidl.backend.random import Generator, manual_seed
 from minidl.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, random_split
-from minidl.tensor.creation import arange, tensor
+from minidl.ops.creation import arange, tensor
 
 Pair = namedtuple("Pair", ["left", "right"])
 

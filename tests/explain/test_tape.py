@@ -9,7 +9,7 @@ from minidl import layers as nn
 from minidl.autograd import Function
 from minidl.explain import summary
 from minidl.layers import functional as F
-from minidl.tensor.modes import observer
+from minidl.tensor.modes import watchers
 
 
 def named(name, value, device="cpu"):
@@ -32,7 +32,7 @@ def test_values_and_gradients_are_shown_when_backward_comes_after_the_block(devi
     del y
     assert tape["x"].grad is None
     loss.backward()
-    assert observer.get() is None
+    assert watchers.get() == ()
     assert [e.formula for e in tape] == ["input", "input", "mul(x, w)", "add(y, 1)", "sum(t2)", "mul(t3, x)"]
     assert (tape["x"].grad, tape["w"].grad.tolist(), tape["y"].grad.tolist()) == (-4, [9, 9], [3, 3])
     row = next(line for line in str(tape).splitlines() if line.startswith("y "))

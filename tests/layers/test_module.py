@@ -100,7 +100,7 @@ def test_backward_hooks_see_each_argument_and_allow_second_derivatives():
 
 
 def test_a_frozen_weight_costs_no_gradient(monkeypatch):
-    from minidl.tensor import convolution
+    from minidl.ops import convolution
 
     monkeypatch.setattr(convolution, "conv2d_weight_gradient", lambda *a, **k: pytest.fail("computed"))
     x = minidl.ones(1, 1, 2, 2, requires_grad=True)

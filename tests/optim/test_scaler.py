@@ -5,7 +5,6 @@ import pytest
 
 import minidl
 from minidl import optim
-from minidl.optim.scaler import step_if_finite
 
 FACTORS = [math.inf, 1, 2, 3, math.nan, 1, 2, math.inf, 1]
 
@@ -55,9 +54,9 @@ def test_an_overridden_step_is_called_unless_skipped(device):
             calls.append(1)
 
     w = minidl.ones(2, device=device, requires_grad=True)
-    for value, skipped in [(math.nan, True), (1.0, False)]:
+    for value in (math.nan, 1.0):
         w.grad = minidl.full((2,), value, device=device)
-        assert step_if_finite(Noting([w])).item() is skipped
+        optim.GradScaler(device).step(Noting([w]))
     assert calls == [1]
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import minidl
 from minidl.autograd import gradcheck, gradgradcheck
+from tests.autograd.tangents import assert_jvp_matches_finite_differences
 from tests.oracle import from_pytorch
 from tests.tensor.cases import CASES, assert_same, evaluate, make_inputs, with_derivatives
 
@@ -24,7 +25,14 @@ def test_values_and_two_derivatives_match_pytorch(expression, shapes, dtype, tol
 @every_case
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 def test_derivatives_match_finite_differences(expression, shapes, check):
-    def outputs_on_tape(*inputs):
-        return (*(y for y in evaluate(expression, inputs) if y.is_floating_point()), inputs[0])
+    assert check(lambda *inputs: float_outputs(expression, inputs), make_inputs(shapes))
 
-    assert check(outputs_on_tape, make_inputs(shapes))
+
+@every_case
+def test_forward_mode_matches_finite_differences(expression, shapes):
+    assert_jvp_matches_finite_differences(lambda *inputs: float_outputs(expression, inputs), make_inputs(shapes))
+
+
+def float_outputs(expression, inputs):
+    """An output that has no gradient, such as a mask or a rank, is checked as a factor of the input's sum."""
+    return tuple(y if y.is_floating_point() else y * inputs[0].sum() for y in evaluate(expression, inputs))

@@ -12,8 +12,8 @@ import pytest
 import minidl
 from minidl import nn, tensor
 from minidl.autograd import grad
-from minidl.tensor.storage import Saved
-from minidl.tensor.tape import Node
+from minidl.tensor.core import Node
+from minidl.tensor.primitive import Saved
 
 
 def leaf(values, device="cpu"):

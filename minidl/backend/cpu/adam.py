@@ -45,12 +45,10 @@ def _update(part: int, parts: int, table: Ints, count: int, settings: Doubles, e
             store(w, j, stop - j, shrink * weight - rate * mean / (sqrt(square) + floor))
 
 
-def _accepts(*arrays: list[np.ndarray], skip: Any = None, **settings: Any) -> bool:
+def _accepts(*arrays: list[np.ndarray], **settings: Any) -> bool:
     """`carray` is true of a row-major, aligned and writable array."""
     sizes = [w.size for w in arrays[0]]
-    return skip is None and all(
-        [x.size for x in each if x.dtype == FLOAT32 and x.flags.carray] == sizes for each in arrays[:4]
-    )
+    return all([x.size for x in each if x.dtype == FLOAT32 and x.flags.carray] == sizes for each in arrays[:4])
 
 
 @fast("adam_update", "cpu", _accepts)

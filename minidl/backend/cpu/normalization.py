@@ -134,7 +134,7 @@ def _shaped_like(vectors: Sequence[np.ndarray | None], gradients: Sequence[np.nd
     return [None if v is None else g.reshape(v.shape) for v, g in zip(vectors, gradients, strict=True)]
 
 
-@fast("normalize", "cpu", _plan_for)
+@fast("normalize_over", "cpu", _plan_for)
 def _normalize(x: np.ndarray, weight: Any, bias: Any, *, axes: Shape, **settings: Any) -> tuple[Any, Any]:
     mean, var = np.empty([2, *[1 if axis in axes else length for axis, length in enumerate(x.shape)]], np.float32)
     plan = _plan_for(x, weight, bias, axes=axes, **settings)

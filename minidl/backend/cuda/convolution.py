@@ -12,7 +12,7 @@ from minidl.backend.cuda.launch import supported
 from minidl.backend.cuda.layout import channels_last, laid_out, new
 from minidl.backend.cuda.libraries import DATA_TYPES, call, create, current_stream, one_and_zero, why_no_cudnn
 from minidl.backend.device import Array
-from minidl.backend.recording import current_graph
+from minidl.backend.replay import current_graph
 from minidl.backend.seam import fast
 
 _ORDER = channels_last(4)

@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 
 from minidl.backend.device import Array, explain_full_memory
+from minidl.backend.replay import recording_graph
 
 
 class Graph:
@@ -34,6 +35,7 @@ class Graph:
         stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot record
         with stream, cupy.cuda.using_allocator(explain_full_memory(pool.malloc)):
             stream.begin_capture()
+            token = recording_graph.set(self)
             try:
                 yield
             except BaseException as error:
@@ -45,6 +47,8 @@ class Graph:
                         "whatever else waits for the GPU must stay outside it; where() can often replace a mask."
                     ) from error
                 raise
+            finally:
+                recording_graph.reset(token)
             self._graph = stream.end_capture()
 
     def lasting_number(self, value: Any, dtype: Any) -> Array:

@@ -121,7 +121,7 @@ def _can_normalize(x: Array, *vectors: Array | None, axes: Sequence[int], correc
     return _accepts(x, *vectors, **settings) and math.prod(x.shape[axis] for axis in axes) > correction
 
 
-@fast("normalize", "cuda", _can_normalize)
+@fast("normalize_over", "cuda", _can_normalize)
 def normalize(
     x: Array,
     weight: Array | None,

@@ -10,7 +10,7 @@ import numpy as np
 
 from minidl.backend.cuda.libraries import DATA_TYPES, call, create, current_stream, one_and_zero
 from minidl.backend.device import Array
-from minidl.backend.recording import current_graph
+from minidl.backend.replay import current_graph
 from minidl.backend.seam import fast
 
 _COMPUTE_32F, _COMPUTE_64F, _DEFAULT_ALGORITHM = 68, 70, -1

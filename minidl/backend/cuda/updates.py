@@ -91,7 +91,7 @@ def sgd_update(
 
 
 @fast("unscale", "cuda", lambda grads, scale: _writable(*grads))
-def unscale(grads: list[Array], scale: Array | None) -> Array:
+def unscale(grads: list[Array], scale: Array) -> Array:
     overflowed = cupy.zeros((), bool)
     for _, blocks, table in _tables(grads):
         program("updates", grads[0].dtype)("unscale", blocks, THREADS, table, scale, overflowed)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from minidl.compat.dlib.arithmetic import check_shape, span
 from minidl.layers import functional as F
+from minidl.ops.shapes import stack
 from minidl.optim import Adam
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
-from minidl.tensor.shapes import stack
 
 
 class AdamRun(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from minidl.compat.dlib.arithmetic import check_shape, per_channel_shape
 from minidl.layers import functional as F
 from minidl.layers.norm.base import check_channels, check_precision
+from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
 from minidl.tensor.modes import no_grad
-from minidl.tensor.normalization import normalize
 
 _BATCH_NORM_EPS = 1e-4
 _RUNNING_WINDOW = 100
@@ -88,7 +88,7 @@ def _normalized(x: Tensor, gamma: Tensor, beta: Tensor, eps: float, axes: Shape,
     check_shape("gamma", gamma, *shapes)
     check_shape("beta", beta, gamma.shape)
     check_precision(x, gamma, beta)
-    y, mean, var = normalize(x, gamma, beta, axes=axes, eps=eps)
+    y, mean, var = normalize_over(x, gamma, beta, axes=axes, eps=eps)
     return Normalized(y, mean, (var + eps).rsqrt())
 
 

@@ -13,9 +13,9 @@ from minidl.autograd import grad
 from minidl.lab.borrowing import borrowed
 from minidl.lab.checks.specimen import Result, Specimen, describe, values
 from minidl.layers import Module
+from minidl.ops.creation import tensor
+from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
-from minidl.tensor.creation import tensor
-from minidl.tensor.shapes import cat
 
 _TOLERANCE = 1e-5
 _STEPS = 1e-6, 1e-8, 1e-3  # the second passes between kinks; the third is for norms that round to float32

@@ -15,7 +15,7 @@ from minidl.lab.checks.specimen import (
     values,
 )
 from minidl.layers import Module
-from minidl.tensor.creation import tensor
+from minidl.ops.creation import tensor
 from minidl.tensor.dtypes import float32
 from minidl.tensor.modes import no_grad
 

@@ -8,7 +8,7 @@ import numpy as np
 from minidl.backend.seam import reference_kernels
 from minidl.lab.checks.specimen import NEGLIGIBLE, Result, Specimen, difference, output, train_on
 from minidl.layers import Module
-from minidl.tensor.creation import tensor
+from minidl.ops.creation import tensor
 
 _SETTLING_STEPS = 60
 _TIMED_STEPS = 7

@@ -11,8 +11,8 @@ import numpy as np
 from minidl.backend.random import manual_seed
 from minidl.lab.borrowing import borrowed
 from minidl.layers import Module, make_norm
+from minidl.ops.creation import tensor
 from minidl.tensor import Tensor
-from minidl.tensor.creation import tensor
 from minidl.tensor.dtypes import float32, float64
 from minidl.tensor.modes import no_grad
 

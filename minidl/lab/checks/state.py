@@ -11,9 +11,9 @@ import numpy as np
 from minidl.lab.borrowing import kept_random_state
 from minidl.lab.checks.specimen import MODES, Result, Specimen, describe, difference, output, train_on, values
 from minidl.layers import Module, Parameter
+from minidl.ops.creation import tensor
 from minidl.serialization import load, save
 from minidl.tensor import Tensor
-from minidl.tensor.creation import tensor
 from minidl.tensor.modes import no_grad
 
 _ROUNDING = 1e-6

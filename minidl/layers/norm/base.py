@@ -5,11 +5,11 @@ from numbers import Integral, Real
 from typing import Any
 
 from minidl.layers.module import Module, Parameter
+from minidl.ops.creation import ones, zeros
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
-from minidl.tensor.creation import ones, zeros
+from minidl.tensor.core import require_tensor
 from minidl.tensor.dtypes import float64
-from minidl.tensor.primitive import arrays_of
 
 
 def check_number(name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = False) -> None:
@@ -21,7 +21,7 @@ def check_number(name: str, value: Any, least: float, most: float = math.inf, *,
 
 def check_channels(name: str, x: Tensor, channels: int | None, ranks: tuple[int, ...] | None = None) -> None:
     """Refuse input that is not (N, channels, ...), or whose number of axes is not among `ranks`. None takes any C."""
-    arrays_of(name, [x])
+    require_tensor(x, name)
     if x.ndim < 2 or (ranks and x.ndim not in ranks):
         wanted = " or ".join(f"{rank}-d" for rank in ranks) if ranks else "at least 2-d"
         raise ValueError(f"{name} takes {wanted} input, (N, {channels or 'C'}, ...), but got shape {x.shape}")
@@ -32,7 +32,7 @@ def check_channels(name: str, x: Tensor, channels: int | None, ranks: tuple[int,
 
 def check_last_axes(name: str, x: Tensor, shape: Shape, *parameters: Tensor | None) -> None:
     """Refuse input that does not end in `shape`, and parameters of any other shape."""
-    arrays_of(name, [x])
+    require_tensor(x, name)
     ending = x.shape[-len(shape) :]
     if ending != shape:
         remedy = _CHANNELS_LAST if ending == shape[1:] + shape[:1] else "Build the layer for this input's last axes."

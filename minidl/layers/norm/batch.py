@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from minidl.layers.norm.base import Norm, batch_axes, check_channels, check_last_axes, checked_eps, per_channel
 from minidl.layers.norm.running import RunningNorm, read_running, update_running
+from minidl.ops.creation import ones, zeros
+from minidl.ops.normalization import apply_statistics, normalize_over
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import shape_of
-from minidl.tensor.creation import ones, zeros
-from minidl.tensor.normalization import apply_statistics, normalize
 
 
 def batch_norm(
@@ -41,7 +41,7 @@ def _with_batch_statistics(
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     weight, bias = per_channel(x, weight, bias)
     count = batch_count(x)
-    return *normalize(x, weight, bias, axes=batch_axes(x), eps=eps, **then), count
+    return *normalize_over(x, weight, bias, axes=batch_axes(x), eps=eps, **then), count
 
 
 def with_statistics(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from minidl.layers.module import Parameter
 from minidl.layers.norm.base import AffineNorm, check_channels, check_last_axes, check_number, per_channel
+from minidl.ops.creation import full
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import shape_of
-from minidl.tensor.creation import full
 
 
 def dynamic_tanh(

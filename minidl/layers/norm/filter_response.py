@@ -2,9 +2,9 @@
 
 from minidl.layers.module import Parameter
 from minidl.layers.norm.base import AffineNorm, check_channels, checked_eps, map_axes, per_channel
+from minidl.ops.creation import zeros
+from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
-from minidl.tensor.creation import zeros
-from minidl.tensor.normalization import normalize
 
 
 def filter_response_norm(
@@ -19,7 +19,7 @@ def filter_response_norm(
     weight, bias and tau are (C,), and None leaves one out. A sample with one value per channel counts as a single map.
     """
     weight, bias, tau = per_channel(input, weight, bias, tau)
-    y = normalize(input, weight, bias, axes=map_axes(input), eps=eps, center=False)[0]
+    y = normalize_over(input, weight, bias, axes=map_axes(input), eps=eps, center=False)[0]
     return y if tau is None else y.maximum(tau.to(y.dtype))
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from minidl.layers.norm.base import check_number, per_channel
 from minidl.layers.norm.batch import _BatchNorm, batch_count
+from minidl.ops.normalization import normalize_over
+from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
-from minidl.tensor.normalization import normalize
-from minidl.tensor.shapes import cat
 
 
 class GhostBatchNorm(_BatchNorm):
@@ -49,6 +49,6 @@ class GhostBatchNorm(_BatchNorm):
         count = batch_count(x.detach()[:size])
         runs = x.view(-1, size, *x.shape[1:])
         axes = (1, *range(3, runs.ndim))
-        y, mean, var = normalize(runs, *per_channel(x, self.weight, self.bias), axes=axes, eps=self.eps)
+        y, mean, var = normalize_over(runs, *per_channel(x, self.weight, self.bias), axes=axes, eps=self.eps)
         mean, var = (s.flatten(2).expand(runs.shape[:3]).flatten(0, 1) for s in (mean, var * (count / (count - 1))))
         return y.view(x.shape), mean, var

@@ -3,8 +3,8 @@
 from typing import Any
 
 from minidl.layers.norm.base import AffineNorm, check_channels, check_groups, checked_eps, per_channel, split_groups
+from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
-from minidl.tensor.normalization import normalize
 
 
 def group_norm(
@@ -18,7 +18,7 @@ def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | No
     weight, bias = per_channel(x, weight, bias)
     grouped = split_groups(x, groups)
     weight, bias = (v if v is None else v.view(groups, -1, *v.shape[1:]) for v in (weight, bias))
-    y = normalize(grouped, weight, bias, axes=tuple(range(2, grouped.ndim)), eps=eps, **how)[0]
+    y = normalize_over(grouped, weight, bias, axes=tuple(range(2, grouped.ndim)), eps=eps, **how)[0]
     return y.view(*x.shape[:2], *y.shape[3:])
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from minidl.layers.norm.base import has_maps, map_axes, per_channel
 from minidl.layers.norm.batch import _BatchNorm, check_running, with_statistics
 from minidl.layers.norm.running import update_running
+from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
-from minidl.tensor.normalization import normalize
 
 
 def instance_norm(
@@ -44,7 +44,7 @@ def _instance_norm(
             f"instance norm cannot take shape {x.shape}: one value per channel has no spread to normalize. "
             "Use GroupNorm or LayerNorm here."
         )
-    return *normalize(x, weight, bias, axes=map_axes(x), eps=eps, **then), math.prod(x.shape[2:])
+    return *normalize_over(x, weight, bias, axes=map_axes(x), eps=eps, **then), math.prod(x.shape[2:])
 
 
 class _InstanceNorm(_BatchNorm):

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from minidl.layers.norm.base import AffineNorm, check_last_axes, checked_eps
+from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape, shape_of
-from minidl.tensor.normalization import normalize
 
 
 def layer_norm(
@@ -31,14 +31,14 @@ def rms_norm(
 
 def _layer_norm(x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float, **then: Any) -> Tensor:
     check_last_axes("layer norm", x, shape, weight, bias)
-    return normalize(x, weight, bias, axes=_last_axes(x, shape), eps=eps, **then)[0]
+    return normalize_over(x, weight, bias, axes=_last_axes(x, shape), eps=eps, **then)[0]
 
 
 def _rms_norm(x: Tensor, shape: Shape, weight: Tensor | None, eps: float | None, **then: Any) -> Tensor:
     check_last_axes("RMS norm", x, shape, weight)
     if eps is None:
         eps = float(np.finfo(np.promote_types(x.dtype, np.float32)).eps)
-    return normalize(x, weight, None, axes=_last_axes(x, shape), eps=eps, center=False, **then)[0]
+    return normalize_over(x, weight, None, axes=_last_axes(x, shape), eps=eps, center=False, **then)[0]
 
 
 def _last_axes(x: Tensor, shape: Shape) -> Shape:

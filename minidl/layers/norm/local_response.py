@@ -1,9 +1,9 @@
 """Local response normalization (Krizhevsky, Sutskever and Hinton, 2012)."""
 
 from minidl.layers.norm.base import Norm, check_channels, check_number, check_precision
+from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import widened
-from minidl.tensor.shapes import cat
 
 
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:

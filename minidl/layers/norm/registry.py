@@ -17,9 +17,9 @@ from minidl.layers.norm.instance import InstanceNorm1d, InstanceNorm2d
 from minidl.layers.norm.layer import LayerNorm, RMSNorm
 from minidl.layers.norm.local_response import LocalResponseNorm
 from minidl.layers.norm.renorm import BatchRenorm
-from minidl.layers.norm.specs import build, load_from_file, parse_spec
 from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
+from minidl.specs import build, load_from_file, parse_spec
 from minidl.tensor.arguments import shape_of
 
 SampleShape: TypeAlias = tuple[Any, ...]  # H and W are None where `replace_norms` cannot know them

@@ -4,9 +4,9 @@ from typing import Any
 
 from minidl.layers.norm.base import batch_axes, check_number, per_channel
 from minidl.layers.norm.batch import _BatchNorm, batch_count
+from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import widened
-from minidl.tensor.normalization import normalize
 
 
 class BatchRenorm(_BatchNorm):
@@ -43,7 +43,7 @@ class BatchRenorm(_BatchNorm):
             return super()._normalize_by_input(x)
         running_mean, running_var = per_channel(x, self.running_mean, self.running_var)
         count = batch_count(x)
-        standardized, mean, var = normalize(widened(x), None, None, axes=batch_axes(x), eps=self.eps)
+        standardized, mean, var = normalize_over(widened(x), None, None, axes=batch_axes(x), eps=self.eps)
 
         r_max, d_max = self._limits(var)
         running_std = (running_var + self.eps).sqrt()

@@ -5,12 +5,11 @@ from typing import Any
 from minidl.backend.device import Array, array_module
 from minidl.backend.seam import kernel
 from minidl.layers.norm.base import AffineNorm, check_number, checked_eps, per_channel
+from minidl.ops.creation import ones, tensor, zeros
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
-from minidl.tensor.creation import ones, tensor, zeros
 from minidl.tensor.modes import is_grad_enabled
-from minidl.tensor.primitive import arrays_of
-from minidl.tensor.storage import writable
+from minidl.tensor.writes import write_op
 
 
 class RunningNorm(AffineNorm):
@@ -84,10 +83,16 @@ def update_running(
         raise ValueError("momentum=None needs a count of batches, which only a layer keeps; pass a number")
     if running_mean is None:  # the norm keeps only a variance
         running_mean = running_var.new_zeros(running_var.shape)
-    arrays_of("the running statistics", [running_mean, running_var, mean])
-    targets = writable(running_mean), writable(running_var), None if batches is None else writable(batches)
-    batch = mean.array.reshape(running_mean.shape), var.array.reshape(running_var.shape)
-    _update_running(*targets, *batch, momentum=momentum, var_scale=var_scale)
+    counter = [] if batches is None else [batches]
+    _move_averages(mean, var, running_mean, running_var, *counter, momentum=momentum, var_scale=var_scale)
+
+
+@write_op(reads=2)
+def _move_averages(
+    mean: Array, var: Array, running_mean: Array, running_var: Array, batches: Array = None, **how: Any
+) -> None:
+    batch = mean.reshape(running_mean.shape), var.reshape(running_var.shape)
+    _update_running(running_mean, running_var, batches, *batch, **how)
 
 
 @kernel

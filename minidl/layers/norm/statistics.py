@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from minidl.backend.recording import note_use
 from minidl.layers.module import Module
 from minidl.layers.norm.running import RunningNorm
 from minidl.tensor import Tensor
@@ -26,7 +25,6 @@ def hold_statistics(model: Module) -> Iterator[None]:
 
 @contextmanager
 def _working_on_copies(module: Module) -> Iterator[None]:
-    note_use(module)
     originals = {name: vars(module)[name] for name in module._buffer_is_saved}
 
     def lend_copies(*_: Any) -> None:

@@ -6,10 +6,10 @@ from minidl.layers.module import Parameter
 from minidl.layers.norm.base import check_channels, has_maps, map_axes, per_channel
 from minidl.layers.norm.batch import batch_count
 from minidl.layers.norm.running import RunningNorm, read_running
+from minidl.ops.creation import ones
+from minidl.ops.normalization import apply_statistics
 from minidl.tensor import Tensor
-from minidl.tensor.creation import ones
 from minidl.tensor.dtypes import widened
-from minidl.tensor.normalization import apply_statistics
 
 
 class _Moments(NamedTuple):

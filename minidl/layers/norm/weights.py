@@ -6,12 +6,12 @@ from minidl.layers.conv import ConvTranspose2d
 from minidl.layers.distances import normalize as unit
 from minidl.layers.module import Module, Parameter
 from minidl.layers.norm.base import check_number, checked_eps
+from minidl.ops.creation import randn
+from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import axis_of
-from minidl.tensor.creation import randn
 from minidl.tensor.dtypes import widened
 from minidl.tensor.modes import autocast, no_grad
-from minidl.tensor.normalization import normalize
 
 Layer = TypeVar("Layer", bound=Module)
 
@@ -95,7 +95,7 @@ class _Standardize(Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         fan_in = tuple(axis for axis in range(weight.ndim) if axis != self.dim)
-        return normalize(weight, None, None, axes=fan_in, eps=self.eps)[0]
+        return normalize_over(weight, None, None, axes=fan_in, eps=self.eps)[0]
 
 
 class _DivideBySigma(Module):

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from minidl.autograd.gradients import as_tuple
+from minidl.ops.creation import zeros
+from minidl.ops.shapes import cat, stack
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.creation import zeros
 from minidl.tensor.dtypes import widened
 from minidl.tensor.modes import no_grad
-from minidl.tensor.shapes import cat, stack
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:

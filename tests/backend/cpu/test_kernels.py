@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import minidl
 from minidl.backend import seam
 from minidl.layers import functional as F
-from minidl.tensor.normalization import apply_statistics, normalize
+from minidl.ops.normalization import apply_statistics, normalize_over
 
 pytestmark = pytest.mark.skipif(bool(seam.why_not_fast("cpu")), reason=str(seam.why_not_fast("cpu")))
 
@@ -172,7 +172,9 @@ def test_normalize(kind, n, c, size, parameters, center, unbiased, relu, pool, l
     }[kind]
     options = {"axes": axes, "eps": 1e-3, "center": center, "correction": int(unbiased), "relu": relu, "pool": pool}
     shapes = [x_shape] + [affine_shape] * parameters
-    check("normalize", lambda x, weight=None, bias=None: normalize(x, weight, bias, **options), shapes, layout)
+    check(
+        "normalize_over", lambda x, weight=None, bias=None: normalize_over(x, weight, bias, **options), shapes, layout
+    )
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (37, 10), (128, 256), (5, 3, 7), (1, 20, 100)])
@@ -180,15 +182,15 @@ def test_batch_norm_of_vectors_and_sequences(shape):
     def function(x, weight, bias):
         return F.batch_norm(x, None, None, weight, bias, training=True, eps=0.1)
 
-    check("normalize", function, [shape, shape[1:2], shape[1:2]])
+    check("normalize_over", function, [shape, shape[1:2], shape[1:2]])
 
 
 @pytest.mark.parametrize("axes", [(0, 2, 3), (2, 3), (1, 2, 3)])
 def test_a_large_mean_or_an_outlier_costs_no_accuracy(axes):
     x = np.random.default_rng(0).normal(size=(16, 5, 20, 20)) + 1e4
-    check("normalize", lambda x: normalize(x, None, None, axes=axes, eps=1e-5), [x])
+    check("normalize_over", lambda x: normalize_over(x, None, None, axes=axes, eps=1e-5), [x])
     x[:, :, 0, 0] = 0
-    check("normalize", lambda x: normalize(x, None, None, axes=axes, eps=1e-5), [x], tolerance=3e-4)
+    check("normalize_over", lambda x: normalize_over(x, None, None, axes=axes, eps=1e-5), [x], tolerance=3e-4)
 
 
 @generated

@@ -83,6 +83,7 @@ cupy.empty_like = lambda like, dtype=None: _uninitialized(np.empty_like(like._me
 cupy.asarray, cupy.array = _asarray, lambda data, dtype=None: _asarray(data, dtype).copy()
 cupy.asnumpy = lambda data: data.get() if isinstance(data, ndarray) else np.asarray(data)
 cupy.ascontiguousarray = lambda x: cupy.atleast_1d(x.astype(x.dtype, "C", copy=False))
+cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_function(np.lib.stride_tricks.as_strided)))
 cupy.may_share_memory = lambda a, b: np.may_share_memory(a._memory, b._memory)
 
 

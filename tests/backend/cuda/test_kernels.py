@@ -8,7 +8,7 @@ from minidl import optim
 from minidl.backend import seam
 from minidl.layers import functional as F
 from minidl.layers.norm.running import update_running
-from minidl.tensor.normalization import apply_statistics, normalize
+from minidl.ops.normalization import apply_statistics, normalize_over
 from tests.backend.cuda import emulator
 
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
@@ -77,15 +77,15 @@ NORMS = {  # x, axes, the weight's shape, settings
 def test_normalize(shape, axes, affine, settings, dtype, used):
     real = np.promote_types(dtype, np.float32)
     weight, bias = (None if affine is None else draw(affine, real, seed) for seed in (1, 2))
-    compare(lambda *t: normalize(*t, axes=axes, eps=1e-3, **settings), draw(shape, dtype) + 2, weight, bias)
-    assert "normalize" in used
+    compare(lambda *t: normalize_over(*t, axes=axes, eps=1e-3, **settings), draw(shape, dtype) + 2, weight, bias)
+    assert "normalize_over" in used
 
 
 @pytest.mark.parametrize("outlier", [0, 1e3])
 def test_a_large_mean_or_a_wild_first_value_costs_no_precision(outlier, used):
     x = draw((4000, 4), "float32") + 1e4
     x[0] += outlier
-    y, _, var = normalize(minidl.tensor(x, device="cuda"), None, None, axes=(0,), eps=0)
+    y, _, var = normalize_over(minidl.tensor(x, device="cuda"), None, None, axes=(0,), eps=0)
     exact = x.astype(float)
     np.testing.assert_allclose(var.tolist()[0], exact.var(0), rtol=2e-6)
     np.testing.assert_allclose(y.tolist(), (exact - exact.mean(0)) / exact.std(0), rtol=2e-6, atol=2e-6)
@@ -94,7 +94,7 @@ def test_a_large_mean_or_a_wild_first_value_costs_no_precision(outlier, used):
 def test_ties_and_nan_pass_through_a_fused_norm_as_through_the_layers(used):
     x = draw((2, 4, 4, 4), "float32").round()
     x[0, 1, 2, 3] = np.nan
-    compare(lambda x: normalize(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x)
+    compare(lambda x: normalize_over(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x)
 
 
 @each_dtype

@@ -1,18 +1,13 @@
 """Matrix ops and `einsum`. As in `composites`, they need no gradient rules of their own."""
 
-from __future__ import annotations
-
 import math
 import re
-from typing import TYPE_CHECKING
 
+from minidl.ops.creation import arange
+from minidl.ops.elementwise import where
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.creation import arange
-from minidl.tensor.elementwise import where
-from minidl.tensor.primitive import arrays_of
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.core import require_tensor
 
 
 @checked
@@ -75,7 +70,8 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
 
     The output must be written out, and no letter may repeat within one term.
     """
-    arrays_of("einsum", operands)
+    for x in operands:
+        require_tensor(x, "einsum")
     *terms, output = re.split(",|->", equation.replace(" ", ""))
     if (
         not re.fullmatch("[a-zA-Z, ]*->[a-zA-Z ]*", equation)

@@ -1,4 +1,4 @@
-"""What a Tape and detect_anomaly share: they know which layer and line made an op, and hear of its backward step."""
+"""What a Tape and detect_anomaly share: they know which layer and line made an op."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, Self
 
 from minidl.layers.module import Module
 from minidl.tensor import Tensor
-from minidl.tensor.modes import Observer, observer
-from minidl.tensor.tape import Node, Rule, Step
+from minidl.tensor.modes import Settings, Watcher, backward_pass, watchers
+from minidl.tensor.primitive import Kind, Op
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
-_PLUMBING = {"computed", "record", "all_outputs", "apply", "call_layer"}
+_PLUMBING = {"computed", "apply", "call_layer"}
 
 
 @dataclass(eq=False)
@@ -51,40 +51,37 @@ class Origin(NamedTuple):
         return str(self.calls[-1]) if self.calls else ""
 
 
-class Watcher:
-    """The engine has one observer, so a watcher passes everything on to the one that was there before it."""
+class Viewer(Watcher):
+    """Shows a forward pass as its author thinks of it: without the ops that make constants, write or run in rules."""
 
     def __init__(self) -> None:
         self._is_open = False
-        self._outer: Observer | None = None
         self._running: list[Call] = []
         self._paths: dict[int, str] = {}
 
     def __enter__(self) -> Self:
         if self._is_open:
             raise RuntimeError(f"this {type(self).__name__} is already open; make a new one for the inner block")
-        self._is_open, self._outer = True, observer.get()
-        self._token = observer.set(self)
+        self._is_open, self._token = True, watchers.set((*watchers.get(), self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        observer.reset(self._token)
-        self._is_open, self._outer = False, None
+        watchers.reset(self._token)
+        self._is_open = False
 
-    def computed(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
-        if self._outer is not None:
-            self._outer.computed(name, inputs, output, settings)
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+        if op.is_differentiable and op.kind is not Kind.SOURCE and not backward_pass.get():
+            self._saw(op.name, inputs, outputs[0], settings)
 
-    def differentiated(self, step: Step) -> None:
-        if self._outer is not None:
-            self._outer.differentiated(step)
+    def _saw(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: Settings) -> None:
+        """An op of the forward pass has run."""
 
     def call_layer(self, layer: Module, call: Callable[[], Any]) -> Any:
         if not self._running:
             self._paths = {id(module): path for path, module in layer.named_modules()}
         self._running.append(Call(layer, self._paths.get(id(layer), "")))
         try:
-            result = call() if self._outer is None else self._outer.call_layer(layer, call)
+            result = call()
             self._returned(self._running[-1], result)
             return result
         finally:
@@ -103,27 +100,3 @@ class Watcher:
         function = ["", *(name for name in in_layer if name[0].isalpha() and name not in _PLUMBING)][-1]
         file, line = frame.f_code.co_filename, frame.f_lineno
         return Origin(tuple(self._running), file, line, linecache.getline(file, line).strip(), function, frame.f_lasti)
-
-
-class ReportingRule:
-    """A node's rule, which reports each use. It stays with the node, so backward() may come after the `with` block."""
-
-    def __init__(self, rule: Rule, report: Callable[[Step], None]) -> None:
-        self.__wrapped__, self._report = rule, report
-
-    def __call__(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        gradients = self.__wrapped__(node, dy, wanted)
-        received = [
-            Tensor(gradient.array).sum_to_size(source.shape).to(source.dtype)
-            if is_wanted and source is not None and gradient is not None
-            else None
-            for source, gradient, is_wanted in zip(node.inputs, gradients, wanted, strict=True)
-        ]
-        self._report(Step(node, self.__wrapped__, dy, received))
-        return gradients
-
-
-def on_backward(output: Tensor, report: Callable[[Step], None]) -> None:
-    """Have `report` called whenever a backward pass goes through the op that made `output`."""
-    if output._node is not None and output._node.rule is not None:
-        output._node.rule = ReportingRule(output._node.rule, report)

@@ -7,10 +7,10 @@ from typing import Any
 
 from minidl import layers as nn
 from minidl.backend.random import default_generator, host_stream
-from minidl.layers.norm.specs import build, load_from_file, parse_spec
+from minidl.ops.creation import zeros
+from minidl.specs import build, load_from_file, parse_spec
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
-from minidl.tensor.creation import zeros
 
 MakeNorm = Callable[[Shape], nn.Module]
 

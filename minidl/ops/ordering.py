@@ -1,17 +1,14 @@
 """Ops that find elements by rank. Each finds positions off the tape, then gathers the values on it."""
 
-from __future__ import annotations
+from typing import Any, NamedTuple
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from minidl.tensor import core
+from minidl.backend.device import Array, array_module
+from minidl.ops.elementwise import maximum, minimum
+from minidl.ops.indexing import gather
+from minidl.ops.reductions import amax, amin
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import axis_of, checked
-from minidl.tensor.elementwise import maximum, minimum
-from minidl.tensor.indexing import gather
-from minidl.tensor.reductions import amax, amin
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.primitive import Kind, primitive
 
 
 class Ranked(NamedTuple):
@@ -19,22 +16,36 @@ class Ranked(NamedTuple):
     indices: Tensor
 
 
+@primitive(kind=Kind.REDUCTION)
+def _position(x: Array, *, largest: bool, axis: int | None, keepdim: bool) -> Array:
+    return (x.argmax if largest else x.argmin)(axis, keepdims=keepdim)
+
+
+@primitive(kind=Kind.REDUCTION)
+def _argsort(x: Array, *, axis: int, descending: bool) -> Array:
+    xp = array_module(x)
+    if not descending:
+        return xp.argsort(x, axis, kind="stable")
+    from_the_end = xp.argsort(xp.flip(x, axis), axis, kind="stable")  # negating would wrap unsigned integers
+    return x.shape[axis] - 1 - xp.flip(from_the_end, axis)
+
+
 @checked
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first largest value along `dim`, or in the flattened tensor."""
-    return core.Tensor(x.array.argmax(None if dim is None else axis_of(dim, x.ndim), keepdims=keepdim))
+    return _position(x, largest=True, axis=None if dim is None else axis_of(dim, x.ndim), keepdim=keepdim)
 
 
 @checked
 def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first smallest value along `dim`, or in the flattened tensor."""
-    return core.Tensor(x.array.argmin(None if dim is None else axis_of(dim, x.ndim), keepdims=keepdim))
+    return _position(x, largest=False, axis=None if dim is None else axis_of(dim, x.ndim), keepdim=keepdim)
 
 
 @checked
 def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest value; or (values, indices) along `dim`; or, given a second tensor, their `maximum`."""
-    if isinstance(dim, core.Tensor):
+    if isinstance(dim, Tensor):
         return maximum(x, dim)
     return amax(x, None, keepdim) if dim is None else _pick(x, dim, argmax(x, dim, keepdim=True), keepdim)
 
@@ -42,7 +53,7 @@ def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
 @checked
 def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest value; or (values, indices) along `dim`; or, given a second tensor, their `minimum`."""
-    if isinstance(dim, core.Tensor):
+    if isinstance(dim, Tensor):
         return minimum(x, dim)
     return amin(x, None, keepdim) if dim is None else _pick(x, dim, argmin(x, dim, keepdim=True), keepdim)
 
@@ -50,13 +61,8 @@ def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
 @checked
 def argsort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
     """The positions that sort x along `dim`. Equal values keep their order, even if not `stable`."""
-    xp, axis = x.device.xp, axis_of(dim, x.ndim)
-    if not x.ndim:
-        return argsort(x.view(1)).view(())
-    if not descending:
-        return core.Tensor(xp.argsort(x.array, axis, kind="stable"))
-    from_the_end = xp.argsort(xp.flip(x.array, axis), axis, kind="stable")  # negating would wrap unsigned integers
-    return core.Tensor(x.shape[axis] - 1 - xp.flip(from_the_end, axis))
+    axis = axis_of(dim, x.ndim)
+    return _argsort(x, axis=axis, descending=descending) if x.ndim else argsort(x.view(1)).view(())
 
 
 @checked

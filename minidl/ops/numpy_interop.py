@@ -1,17 +1,13 @@
 """NumPy's functions on tensors. Those that minidl has stay on the tape; the rest refuse to drop a gradient."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minidl.backend.device import CPU
-from minidl.tensor import composites, core, elementwise, products, reductions, stepwise
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.ops import composites, elementwise, products, reductions, stepwise
+from minidl.tensor import Tensor
 
 _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.add: elementwise.add,
@@ -90,6 +86,6 @@ def _on_arrays(function: Callable[..., Any], args: Any, options: dict[str, Any])
     def unwrapped(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(unwrapped, value))
-        return to_numpy(value) if isinstance(value, core.Tensor) else value
+        return to_numpy(value) if isinstance(value, Tensor) else value
 
     return function(*unwrapped(args), **{name: unwrapped(value) for name, value in options.items()})

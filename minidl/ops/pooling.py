@@ -1,23 +1,17 @@
 """Pooling over the last two axes: unfold into windows, then reduce each."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from minidl.backend.device import Array, array_module
-from minidl.tensor import core
+from minidl.ops.elementwise import keep
+from minidl.ops.windows import Window, fold, unfold
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
-from minidl.tensor.elementwise import keep
-from minidl.tensor.fused import fusable
-from minidl.tensor.primitive import primitive
-from minidl.tensor.windows import Window, fold, unfold
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.fusable import fusable
+from minidl.tensor.primitive import Kind, primitive
 
 
-@primitive()
+@primitive(kind=Kind.OTHER)
 def _unfold(x: Array, *, window: Window, fill: float) -> Array:
     return unfold(x, window, fill)
 
@@ -27,7 +21,7 @@ def _(dy: Tensor, window: Window, shapes: list[Shape]) -> Tensor:
     return _fold(dy, window=window, shape=shapes[0])
 
 
-@primitive()
+@primitive(kind=Kind.LINEAR)
 def _fold(cells: Array, *, window: Window, shape: Shape) -> Array:
     return fold(cells, window, shape)
 
@@ -37,7 +31,7 @@ def _(dy: Tensor, window: Window) -> Tensor:
     return _unfold(dy, window=window, fill=0)
 
 
-@primitive(outputs=("y", "winners"))
+@primitive(kind=Kind.REDUCTION, outputs=("y", "winners"))
 def _first_max(cells: Array) -> tuple[Array, Array]:
     """The maximum along axis 0, and a mask of the first cell that has it."""
     y = cells.max(0)
@@ -54,16 +48,16 @@ def _(dy: Tensor, winners: Tensor) -> Tensor:
     return keep(dy, winners)
 
 
-@fusable
+@fusable(Kind.REDUCTION)
 def max_pool(x: Tensor, *, window: Window) -> Tensor:
     """The largest value in each window. Padding never wins, and a tie goes to the first in reading order."""
     return _first_max(_unfold(x, window=window, fill=-math.inf))
 
 
-@fusable
+@fusable(Kind.LINEAR)
 def avg_pool(x: Tensor, *, window: Window, count_include_pad: bool) -> Tensor:
     """The mean of each window, over all its cells or only over those inside x."""
     total = _unfold(x, window=window, fill=0).sum(0)
     if count_include_pad:
         return total / math.prod(window.size)
-    return total / core.Tensor(unfold(x.new_ones(x.shape[-2:]).array, window).sum(0))
+    return total / _unfold(x.new_ones(x.shape[-2:]), window=window, fill=0).sum(0)

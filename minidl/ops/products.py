@@ -1,17 +1,13 @@
 """Matrix products."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+import numpy as np
 
 from minidl.backend.device import Array, is_array
 from minidl.backend.seam import kernel
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import common_type, product_type
-from minidl.tensor.primitive import primitive
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.primitive import Kind, primitive
 
 
 @kernel
@@ -20,7 +16,7 @@ def matrix_product(a: Array, b: Array) -> Array:
     return a @ b
 
 
-@primitive()
+@primitive(kind=Kind.BILINEAR, shape=lambda a, b: (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1]))
 def _matmul(a: Array, b: Array) -> Array:
     return matrix_product(a, b)
 

@@ -1,22 +1,17 @@
 """Reading and writing by index. Picking elements and adding them back into zeros are each other's gradient."""
 
-from __future__ import annotations
-
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.backend.checks import refuse_where
-from minidl.backend.device import CPU, Array, array_module, device_of, is_array, move
-from minidl.tensor import core
+from minidl.backend.device import CPU, Array, array_module, is_array, move
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape, axis_of, checked
 from minidl.tensor.dtypes import Operand, common_type
-from minidl.tensor.primitive import arrays_of, primitive
-from minidl.tensor.storage import is_on_tape, update, writable
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.primitive import Kind, primitive
+from minidl.tensor.writes import Place, is_on_tape, update, write_op
 
 _ALL = slice(None)
 
@@ -27,6 +22,9 @@ class Index(NamedTuple):
     basic: tuple[Any, ...]  # whole numbers, slices and None, which give a view
     arrays: tuple[Any, ...]  # integer arrays and full slices, applied to that view; empty if there is no array
 
+    def __hash__(self) -> int:
+        return hash((repr(self.basic), self.arrays))  # slices have no hash, and arrays raise
+
     def read(self, x: Array) -> Array:
         return x[self.basic][self.arrays] if self.arrays else x[self.basic]
 
@@ -34,7 +32,7 @@ class Index(NamedTuple):
         x[self.basic][self.arrays or ...] = value
 
 
-def _parse(key: Any, x: Array) -> Index:
+def _parse(key: Any, x: Tensor) -> Index:
     parts = [_index_part(part, x) for part in (key if isinstance(key, tuple) else [key])]
     widths = [0 if p is None or p is ... else p.ndim if is_array(p) and p.dtype == bool else 1 for p in parts]
     if sum(widths) > x.ndim or sum(part is ... for part in parts) > 1:
@@ -56,17 +54,17 @@ def _parse(key: Any, x: Array) -> Index:
     return Index((*basic, ...), tuple(arrays) if any(map(is_array, arrays)) else ())  # `...` keeps 0-d results views
 
 
-def _index_part(part: Any, x: Array) -> Any:
+def _index_part(part: Any, x: Tensor) -> Any:
     if part is None or part is ... or type(part) is int:
         return part
     if isinstance(part, slice):  # a bound may be a tensor, which could change before the backward pass
         return slice(*(None if n is None else operator.index(n) for n in (part.start, part.stop, part.step)))
-    array = part.array if isinstance(part, core.Tensor) else part if is_array(part) else np.asarray(part)
+    array = part.array if isinstance(part, Tensor) else part if is_array(part) else np.asarray(part)
     if array.dtype.kind not in "biu" and array.size:
         raise IndexError(f"an index must hold whole numbers or booleans, got {array.dtype}. Convert it with .long().")
     if array.dtype != bool and not array.ndim:
         return int(move(array, CPU))
-    return move(array if array.dtype == bool else array.astype(np.int64), device_of(x))  # astype copies: see _positions
+    return move(array if array.dtype == bool else array.astype(np.int64), x.device)  # astype copies: see _positions
 
 
 def _positions(part: Array, lengths: Shape) -> list[Array]:
@@ -80,7 +78,7 @@ def _positions(part: Array, lengths: Shape) -> list[Array]:
     return [part]
 
 
-@primitive()
+@primitive(kind=Kind.VIEW)
 def _index(x: Array, *, index: Index) -> Array:
     return index.read(x)
 
@@ -90,7 +88,7 @@ def _(dy: Tensor, index: Index, shapes: list[Shape]) -> Tensor:
     return _scatter(dy, index=index, shape=shapes[0])
 
 
-@primitive()
+@primitive(kind=Kind.LINEAR)
 def _scatter(x: Array, *, index: Index, shape: Shape) -> Array:
     xp = array_module(x)
     y = xp.zeros(shape, x.dtype)
@@ -106,7 +104,7 @@ def _(dy: Tensor, index: Index) -> Tensor:
     return _index(dy, index=index)
 
 
-@primitive()
+@primitive(kind=Kind.LINEAR)
 def _put(x: Array, value: Array, *, index: Index) -> Array:
     y = x.copy()
     index.write(y, value)
@@ -123,27 +121,43 @@ def _(dy: Tensor, index: Index) -> Tensor:
     return _index(dy, index=index)
 
 
+@write_op(reads=1)
+def _assign(value: Array, x: Array, *, index: Index) -> None:
+    index.write(x, value.copy() if array_module(x).may_share_memory(value, x) else value)
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     """x[key]: a view for numbers, slices and None; a copy for lists, arrays, tensors and masks."""
-    return _index(x, index=_parse(key, x.array))
+    return _index(x, index=_parse(key, x))
 
 
 def setitem(x: Tensor, key: Any, value: Operand) -> None:
     """x[key] = value, which is broadcast and cast to fit."""
-    index = _parse(key, x.array)
-    source = common_type(value)[0] if isinstance(value, core.Tensor) or is_array(value) else x.new_full((), value)
+    index = _parse(key, x)
+    source = common_type(value)[0] if isinstance(value, Tensor) or is_array(value) else x.new_full((), value)
     source = source.to(x.device, x.dtype)
+    if _is_there_already(source, x, index):
+        return
     while source.ndim and source.shape[0] == 1:
         source = source.view(source.shape[1:])
     if not is_on_tape(x, source):
-        arrays_of("assignment", [x, source])
-        index.write(writable(x), source.array.copy() if source._storage is x._storage else source.array)
+        _assign(source, x, index=index)
+        return
+    if not index.arrays and x._other_sharers():  # the memory must change anyway, so spare a copy of the whole
+        update(_index(x, index=index), lambda old, new: new.expand(old.shape).clone(), source)
         return
     if source.requires_grad and index.arrays:
         writes = _scatter.forward(x.device.xp.ones((), np.float32), index=index, shape=x.shape)
         message = "this assignment writes one element several times, so its gradient is ambiguous; use unique indices"
         refuse_where(writes > 1, writes, RuntimeError, message)
     update(x, _put, source, index=index)
+
+
+def _is_there_already(source: Tensor, x: Tensor, index: Index) -> bool:
+    """Python ends `x[i] += 1` with `x[i] = view`, where the view has been written to already."""
+    if index.arrays or source.requires_grad != x.requires_grad or not any(source is y for y in x._other_sharers()):
+        return False
+    return source._tape_group is x._tape_group and Place.of(source.array) == Place.of(index.read(x.array))
 
 
 def along(x: Tensor, dim: int, part: Any) -> tuple[Any, ...]:
@@ -169,18 +183,18 @@ def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
 def scatter(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
     """x with y[i, index[i, j]] = src[i, j] for dim 1, and likewise for others. `src` may be a number."""
     y = x.clone()
-    y[_grid(x, dim, index)] = src[tuple(map(slice, index.shape))] if isinstance(src, core.Tensor) else src
+    y[_grid(x, dim, index)] = src[tuple(map(slice, index.shape))] if isinstance(src, Tensor) else src
     return y
 
 
 @checked
 def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """As `scatter`, but adding. A position that is named twice gets both values."""
-    places = _parse(_grid(x, dim, index), x.array)
+    places = _parse(_grid(x, dim, index), x)
     return x + _scatter(src[tuple(map(slice, index.shape))], index=places, shape=x.shape)
 
 
 @checked
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """x with y[index[i]] += source[i] along `dim`. A position that is named twice gets both values."""
-    return x + _scatter(source, index=_parse(along(x, dim, index.view(-1)), x.array), shape=x.shape)
+    return x + _scatter(source, index=_parse(along(x, dim, index.view(-1)), x), shape=x.shape)

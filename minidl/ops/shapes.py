@@ -1,28 +1,24 @@
 """Ops that rearrange, join, copy or convert values without changing them."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minidl.backend.device import Array, array_module, concatenate, move
 from minidl.backend.seam import kernel
-from minidl.tensor import core
+from minidl.ops.creation import arange
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Dims, Shape, axes_of, axis_of, checked, shape_of
 from minidl.tensor.dtypes import common_type
-from minidl.tensor.primitive import arrays_of, needs_recording, primitive, record
+from minidl.tensor.modes import Settings
+from minidl.tensor.primitive import Kind, Op, Rule, apply, primitive
 from minidl.tensor.storage import link
-from minidl.tensor.tape import Node
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
 
 
-@primitive()
+@primitive(kind=Kind.ELEMENTWISE)
 @kernel
 def _copy(x: Array, *, dtype: np.dtype) -> Array:
     return x.astype(dtype, order="C")
@@ -39,8 +35,7 @@ def clone(x: Tensor) -> Tensor:
     return _copy(x, dtype=x.dtype)
 
 
-@primitive()
-@kernel
+@primitive(kind=Kind.ELEMENTWISE)
 def cast(x: Array, *, dtype: np.dtype) -> Array:
     return x.astype(dtype)
 
@@ -50,7 +45,7 @@ def _(dy: Tensor) -> Tensor:
     return dy  # the engine casts every gradient to its input's dtype
 
 
-@primitive()
+@primitive(kind=Kind.OTHER)
 def transfer(x: Array, *, source: str, target: str) -> Array:
     return move(x, target)
 
@@ -58,6 +53,27 @@ def transfer(x: Array, *, source: str, target: str) -> Array:
 @transfer.gradient("x")
 def _(dy: Tensor, source: str) -> Tensor:
     return dy.to(source)
+
+
+class _Detach(Op):
+    is_differentiable = False
+
+    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+        link(y := Tensor(inputs[0].array), inputs[0], detached=True)
+        return [y]
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+_detach = _Detach(_same, Kind.VIEW)
+_detach.name = "detach"
+
+
+def detach(self: Tensor) -> Tensor:
+    """The same memory, off the tape."""
+    return _detach(self)
 
 
 def is_contiguous(x: Tensor) -> bool:
@@ -70,15 +86,39 @@ def contiguous(x: Tensor) -> Tensor:
     return x if x.array.flags.c_contiguous and x._storage.row_major else clone(x)
 
 
-@primitive()
 @kernel
 def _reshape(x: Array, *, shape: Shape) -> Array:
     return x.reshape(shape)
 
 
-@_reshape.gradient("x")
+class _Reshape(Op):
+    """Where users expect a view but the order in memory forces a copy, writes are refused while both tensors live."""
+
+    def __init__(self, is_always_a_view: bool) -> None:
+        super().__init__(_reshape, Kind.VIEW)
+        self.is_always_a_view = is_always_a_view
+
+    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+        (x,), (y,) = inputs, super().run(inputs, settings)
+        storage = x._storage
+        if self.is_always_a_view:
+            is_surprising = y._storage is not storage and x.array.size > 0
+        else:  # if a kernel chose the layout, whether this copies is not what the user expects
+            is_surprising = not (storage.row_major if storage.sharers is not None else x.array.flags.c_contiguous)
+        if is_surprising:
+            link(y, x, copied=True)
+        return [y]
+
+
+_view, _view_or_copy = _Reshape(is_always_a_view=True), _Reshape(is_always_a_view=False)
+_rearrange = Op(_reshape, Kind.VIEW)  # for gradients, which nobody writes to
+
+
+@_view.gradient("x")
+@_view_or_copy.gradient("x")
+@_rearrange.gradient("x")
 def _(dy: Tensor, shapes: list[Shape]) -> Tensor:
-    return _reshape(dy, shape=shapes[0])
+    return _rearrange(dy, shape=shapes[0])
 
 
 def view(x: Tensor, *shape: Any) -> Tensor:
@@ -86,20 +126,13 @@ def view(x: Tensor, *shape: Any) -> Tensor:
 
     Where the order in memory forces a copy, in-place writes are refused while both tensors live.
     """
-    y = _reshape(x, shape=shape_of(shape))
-    if y._storage is not x._storage and x.numel():
-        link(y, x, copied=True)
-    return y
+    return _view(x, shape=shape_of(shape))
 
 
 @checked
 def reshape(x: Tensor, *shape: Any) -> Tensor:
     """The same values under a new shape, in which one length may be -1. It is a view if it can be."""
-    y = _reshape(x, shape=shape_of(shape))
-    storage = x._storage
-    if not (storage.row_major if storage.sharers is not None else x.array.flags.c_contiguous):
-        link(y, x, copied=True)  # a kernel chose the layout, so whether this copies is not what the user expects
-    return y
+    return _view_or_copy(x, shape=shape_of(shape))
 
 
 @checked
@@ -131,7 +164,7 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
     return view(x, *x.shape[:axis], 1, *x.shape[axis:])
 
 
-@primitive()
+@primitive(kind=Kind.VIEW)
 def _permute(x: Array, *, order: Shape) -> Array:
     return x.transpose(order)
 
@@ -154,7 +187,7 @@ def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     return _permute(x, order=tuple({first: second, second: first}.get(axis, axis) for axis in range(x.ndim)))
 
 
-@primitive()
+@primitive(kind=Kind.VIEW)
 def _expand(x: Array, *, shape: Shape) -> Array:
     y = array_module(x).broadcast_to(x, shape)
     return x.reshape(shape) if y.size == x.size else y  # NumPy's is read-only, even if nothing is repeated
@@ -207,24 +240,38 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(x, max(math.ceil(x.size(dim) / chunks), 1), dim)
 
 
+class _Cat(Op):
+    """It takes any number of inputs, so one rule serves them all."""
+
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+        return {"shapes": [x.shape for x in inputs], **settings}
+
+    def apply_rules(self, values: dict[str, Any], dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
+        return split(dy, [shape[values["dim"]] for shape in values["shapes"]], values["dim"])
+
+    def rules_for(self, wanted: Sequence[bool]) -> list[Rule]:
+        return [self.apply_rules]
+
+
+def _join(*parts: Array, dim: int) -> Array:
+    return concatenate(parts, dim)
+
+
+_cat = _Cat(_join, Kind.LINEAR)
+_cat.name = "cat"
+
+
 @checked
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along `dim`. Their other lengths must agree."""
-    if isinstance(tensors, core.Tensor) or not tensors:
+    if isinstance(tensors, Tensor) or not tensors:
         raise ValueError("cat needs a list or tuple of at least one tensor")
     parts = common_type(*tensors)
     parts = [part for part in parts if part.shape != (0,)] or parts  # an empty start to append to fits any shape
-    arrays, axis = arrays_of("cat", parts), axis_of(dim, parts[0].ndim)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1 or not arrays[0].ndim:
-        raise ValueError(f"cannot join shapes {[x.shape for x in arrays]} along dim {dim}: the other axes must agree")
-    lengths = [x.shape[axis] for x in arrays]
-
-    def rule(node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
-        return split(dy, lengths, axis)
-
-    # Recorded by hand, since the number of inputs varies.
-    joined = core.Tensor(concatenate(arrays, axis))
-    return record("cat", joined, parts, {"dim": axis}, rule if needs_recording(parts) else None)
+    shapes, axis = [part.shape for part in parts], axis_of(dim, parts[0].ndim)
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1 or not shapes[0]:
+        raise ValueError(f"cannot join shapes {shapes} along dim {dim}: the other axes must agree")
+    return apply(_cat, parts, {"dim": axis})[0]
 
 
 @checked
@@ -241,4 +288,6 @@ def tril(x: Tensor, diagonal: int = 0) -> Tensor:
     """x with zeros above the given diagonal of its last two axes."""
     if x.ndim < 2:
         raise ValueError(f"tril needs a matrix or a batch of them, got shape {x.shape}")
-    return x.masked_fill(core.Tensor(~x.device.xp.tri(*x.shape[-2:], diagonal, dtype=bool)), 0)
+    return x.masked_fill(
+        arange(x.shape[-1], device=x.device) > arange(x.shape[-2], device=x.device)[:, None] + diagonal, 0
+    )

@@ -4,19 +4,13 @@ With x unfolded into a matrix X of patches, and the weight as a matrix W:  Y = W
 Shapes: x (N, C, H, W), w (K, C / groups, kH, kW), y (N, K, rows, columns).
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from minidl.backend.device import Array
 from minidl.backend.seam import kernel
+from minidl.ops.products import matrix_product
+from minidl.ops.windows import Window, fold, unfold
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
-from minidl.tensor.primitive import primitive
-from minidl.tensor.products import matrix_product
-from minidl.tensor.windows import Window, fold, unfold
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.primitive import Kind, primitive
 
 
 def _patch_matrix(x: Array, window: Window, groups: int) -> Array:
@@ -36,14 +30,14 @@ def _output_matrix(y: Array, groups: int) -> Array:
     return y.swapaxes(0, 1).reshape(groups, y.shape[1] // groups, y[:, 0].size)
 
 
-@primitive()
+@primitive(kind=Kind.BILINEAR, shape=lambda x, w, window, groups: (x[0], w[0], *window.output_size(x)))
 @kernel
 def conv2d(x: Array, w: Array, *, window: Window, groups: int) -> Array:
     y = matrix_product(_weight_matrix(w, groups), _patch_matrix(x, window, groups))
     return y.reshape(len(w), len(x), *window.output_size(x.shape)).swapaxes(0, 1).copy()
 
 
-@primitive()
+@primitive(kind=Kind.BILINEAR, shape=lambda g, w, window, groups, shape: shape)
 @kernel
 def conv2d_input_gradient(g: Array, w: Array, *, window: Window, groups: int, shape: Shape) -> Array:
     """The gradient for an x of `shape`, given the output's gradient g. It is also the transposed convolution."""
@@ -54,7 +48,7 @@ def conv2d_input_gradient(g: Array, w: Array, *, window: Window, groups: int, sh
     return fold(cells, window, (channels, samples, *size)).swapaxes(0, 1).copy()
 
 
-@primitive()
+@primitive(kind=Kind.BILINEAR, shape=lambda x, g, window, groups: (g[1], x[1] // groups, *window.size))
 @kernel
 def conv2d_weight_gradient(x: Array, g: Array, *, window: Window, groups: int) -> Array:
     """The gradient for w, given the output's gradient g."""

@@ -3,26 +3,21 @@
 A norm chooses the axes. `weight`, `bias` and given statistics broadcast against x.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from minidl.backend.device import Array, array_module
+from minidl.ops.pooling import max_pool
+from minidl.ops.reductions import sum_over
+from minidl.ops.windows import Window
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
 from minidl.tensor.dtypes import widened
-from minidl.tensor.fused import fusable
+from minidl.tensor.fusable import fusable
 from minidl.tensor.modes import is_grad_enabled
-from minidl.tensor.pooling import max_pool
-from minidl.tensor.primitive import primitive
-from minidl.tensor.reductions import sum_over
-from minidl.tensor.windows import Window
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.primitive import Kind, apply, primitive
 
 
-@primitive(outputs=("y", "mean", "var"))
+@primitive(kind=Kind.REDUCTION, outputs=("y", "mean", "var"))
 def _standardize(x: Array, *, axes: Shape, eps: float, center: bool, correction: int) -> tuple[Array, Array, Array]:
     xp, count = array_module(x), math.prod(x.shape[axis] for axis in axes)
     mean = sum_over(x, axes=axes) / count
@@ -48,8 +43,8 @@ def _(dy: Tensor, y: Tensor, x: Tensor, var: Tensor, axes: Shape, eps: float, ce
     return dx / (var + eps).sqrt()
 
 
-@fusable
-def normalize(
+@fusable(Kind.REDUCTION, outputs=("y", "mean", "var"))
+def normalize_over(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -66,11 +61,12 @@ def normalize(
     var = sum((x - mean)^2) / (M - correction); the mean is 0 unless `center`. `axes` are sorted and not negative, and
     the statistics keep them with length 1. `relu` and `pool` (2x2 max) let a kernel take in the layers that follow.
     """
-    y, mean, var = _standardize.all_outputs(widened(x), axes=axes, eps=eps, center=center, correction=correction)
+    settings = {"axes": axes, "eps": eps, "center": center, "correction": correction}
+    y, mean, var = apply(_standardize, [widened(x)], settings)
     return _finish(y if weight is None else y * weight, bias, x, relu, pool), mean, var
 
 
-@fusable
+@fusable(Kind.ELEMENTWISE)
 def apply_statistics(
     x: Tensor,
     mean: Tensor,
@@ -82,7 +78,7 @@ def apply_statistics(
     relu: bool = False,
     pool: bool = False,
 ) -> Tensor:
-    """(x - mean) / sqrt(var + eps) * weight + bias, differentiable in all five. `relu`, `pool`: see `normalize`."""
+    """(x - mean) / sqrt(var + eps) * weight + bias, differentiable in all five. `relu`, `pool`: see above."""
     scale = (1 if weight is None else weight) / (widened(var) + eps).sqrt()
     return _finish((widened(x) - mean) * scale, bias, x, relu, pool)
 

@@ -1,22 +1,17 @@
 """Ops that treat each element alone. Operands broadcast, and the engine sums their gradients back."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from minidl.backend.device import Array, array_module, masked, special_functions
 from minidl.backend.seam import kernel
+from minidl.ops.stepwise import sign
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import Operand, boolean, common_type, float_type
-from minidl.tensor.primitive import primitive
-from minidl.tensor.stepwise import sign
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.primitive import Kind, primitive
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 @kernel
 def _add(a: Array, b: Array) -> Array:
     return a + b
@@ -32,7 +27,7 @@ def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
     return _add(a, b if alpha == 1 else alpha * b)
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 @kernel
 def _sub(a: Array, b: Array) -> Array:
     return a - b
@@ -53,7 +48,7 @@ def sub(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
     return _sub(a, b if alpha == 1 else alpha * b)
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 def neg(x: Array) -> Array:
     """-x"""
     return -x
@@ -64,7 +59,7 @@ def _(dy: Tensor) -> Tensor:
     return -dy
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 @kernel
 def mul(a: Array, b: Array) -> Array:
     """a * b"""
@@ -81,7 +76,7 @@ def _(dy: Tensor, a: Tensor) -> Tensor:
     return dy * a
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 @kernel
 def div(a: Array, b: Array) -> Array:
     """a / b"""
@@ -98,7 +93,7 @@ def _(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return -dy * (a / b / b)
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 def pow(x: Array, exponent: Array) -> Array:
     """x ** exponent"""
     return x**exponent
@@ -115,7 +110,7 @@ def _(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return dy * y * log(where(x == 0, 1, x))  # 0 ** p does not change with p
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def exp(x: Array) -> Array:
     """e ** x"""
     return array_module(x).exp(x)
@@ -126,7 +121,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
     return dy * y
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def log(x: Array) -> Array:
     """The natural logarithm."""
     return array_module(x).log(x)
@@ -137,7 +132,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy / x
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def expm1(x: Array) -> Array:
     """e ** x - 1, exact also near 0."""
     return array_module(x).expm1(x)
@@ -148,7 +143,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy * exp(x)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def log1p(x: Array) -> Array:
     """log(1 + x), exact also near 0."""
     return array_module(x).log1p(x)
@@ -159,7 +154,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy / (1 + x)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def sqrt(x: Array) -> Array:
     """x ** 0.5"""
     return array_module(x).sqrt(x)
@@ -180,7 +175,7 @@ def square(x: Tensor) -> Tensor:
     return mul(x, x)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def sin(x: Array) -> Array:
     """The sine of x radians."""
     return array_module(x).sin(x)
@@ -191,7 +186,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy * cos(x)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def cos(x: Array) -> Array:
     """The cosine of x radians."""
     return array_module(x).cos(x)
@@ -202,7 +197,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return -dy * sin(x)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def tanh(x: Array) -> Array:
     """(e^x - e^-x) / (e^x + e^-x)"""
     return array_module(x).tanh(x)
@@ -213,7 +208,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
     return dy * (1 - y * y)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def sigmoid(x: Array) -> Array:
     """1 / (1 + e^-x)"""
     return 1 / (1 + array_module(x).exp(-x))  # an overflow gives 1 / inf, the right limit
@@ -224,7 +219,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
     return dy * y * (1 - y)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def softplus(x: Array) -> Array:
     """log(1 + e^x), without overflow."""
     xp = array_module(x)
@@ -236,7 +231,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy * sigmoid(x)
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def erf(x: Array) -> Array:
     """2 / sqrt(pi) times the integral of e^(-t^2) from 0 to x."""
     return special_functions(x).erf(x).astype(x.dtype, copy=False)
@@ -247,7 +242,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy * exp(-x * x) * (2 / math.sqrt(math.pi))
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 def abs(x: Array) -> Array:
     """|x|, with slope 0 at 0."""
     return array_module(x).abs(x)
@@ -258,7 +253,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy * sign(x)
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 @kernel
 def relu(x: Array) -> Array:
     """max(x, 0), with slope 0 at 0."""
@@ -270,7 +265,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
     return _relu_gradient(dy, y)
 
 
-@primitive()
+@primitive(kind=Kind.ELEMENTWISE)
 @kernel
 def _relu_gradient(gradient: Array, gate: Array) -> Array:
     return masked(gradient, ~(gate <= 0))
@@ -286,7 +281,7 @@ def _(dy: Tensor) -> Tensor:
     return dy.new_zeros(dy.shape)
 
 
-@primitive()
+@primitive(kind=Kind.ELEMENTWISE)
 def keep(x: Array, mask: Array) -> Array:
     """x where `mask` holds, otherwise 0."""
     return masked(x, mask)
@@ -297,7 +292,7 @@ def _(dy: Tensor, mask: Tensor) -> Tensor:
     return keep(dy, mask)
 
 
-@primitive()
+@primitive(kind=Kind.ELEMENTWISE)
 def _where(condition: Array, a: Array, b: Array) -> Array:
     return array_module(a).where(condition, a, b)
 
@@ -335,13 +330,13 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
     return x if max is None else where(x > max, max, x)
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 def maximum(a: Array, b: Array) -> Array:
     """The larger of a and b. In a tie, each gets half of the gradient."""
     return array_module(a).maximum(a, b)
 
 
-@primitive(common_type)
+@primitive(common_type, kind=Kind.ELEMENTWISE)
 def minimum(a: Array, b: Array) -> Array:
     """The smaller of a and b. In a tie, each gets half of the gradient."""
     return array_module(a).minimum(a, b)

@@ -1,9 +1,7 @@
 """Functions that make tensors. Each takes `dtype` (float32 unless it says otherwise), `device` and `requires_grad`."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,17 +9,39 @@ from numpy.typing import DTypeLike
 from minidl.backend import random
 from minidl.backend.device import CPU, Array, Device, is_array, move
 from minidl.backend.random import Generator
-from minidl.tensor import core
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape, checked, shape_of
 from minidl.tensor.dtypes import float32, float64, get_default_dtype, int64
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.primitive import Kind, Op, primitive
 
 
-def _leaf(array: Array, dtype: DTypeLike | None, device: str | None, requires_grad: bool) -> Tensor:
-    array = array if dtype is None else array.astype(dtype, copy=False)
-    return core.Tensor(array if device is None else move(array, Device(device)), requires_grad=requires_grad)
+def _source(make: Callable[..., Array]) -> Op:
+    return Op(make, Kind.SOURCE)
+
+
+@_source
+def _literal(*, values: np.ndarray) -> Array:
+    return values.copy()
+
+
+@_source
+def _full(*, shape: Shape, value: float, dtype: DTypeLike, device: Device) -> Array:
+    return device.xp.full(shape, value, dtype)
+
+
+@_source
+def _sequence(*, function: str, arguments: tuple[Any, ...], device: Device) -> Array:
+    """NumPy's or CuPy's arange, linspace or eye."""
+    return getattr(device.xp, function)(*arguments)
+
+
+@_source
+def _draw(*, distribution: Callable[..., Array], arguments: tuple[Any, ...], generator: Generator | None) -> Array:
+    return distribution(*arguments, generator)
+
+
+def _finished(x: Tensor, dtype: DTypeLike | None, device: str | None, requires_grad: bool) -> Tensor:
+    return x.to(device=device, dtype=dtype).requires_grad_(requires_grad)
 
 
 def _shape(sizes: Sequence[Any], size: Sequence[int] | None) -> Shape:
@@ -32,21 +52,23 @@ def _shape(sizes: Sequence[Any], size: Sequence[int] | None) -> Shape:
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A leaf holding a copy of `data`. An array or tensor keeps its dtype; Python floats become float32."""
+    if isinstance(data, Tensor):
+        return _finished(data.detach().clone(), dtype, device, requires_grad)
     data = _unwrapped(data)
     if is_array(data):
-        return _leaf(data.copy(), dtype, device, requires_grad)
+        return _finished(Tensor(data.copy()), dtype, device, requires_grad)
     try:
         array = np.array(data)
     except ValueError as error:
         raise ValueError(f"cannot make a tensor of lists with unequal lengths: {error}") from error
     if dtype is None and array.dtype == float64 and not _holds_float64(data):
         dtype = get_default_dtype()
-    return _leaf(array, dtype, device, requires_grad)
+    return _finished(_literal(values=array if dtype is None else array.astype(dtype)), None, device, requires_grad)
 
 
 def FloatTensor(*data: Any) -> Tensor:
     """A float32 tensor of the values in a list or array; or, given sizes, of zeros."""
-    return core.Tensor(*data).float().clone()
+    return Tensor(*data).float().clone()
 
 
 def LongTensor(data: Any) -> Tensor:
@@ -59,19 +81,19 @@ def LongTensor(data: Any) -> Tensor:
 def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """As `tensor`, but a tensor stays on the tape, and neither it nor an array is copied without need."""
     if is_array(data):
-        data = core.Tensor(data)
-    return data.to(device, dtype) if isinstance(data, core.Tensor) else tensor(data, dtype, device)
+        data = Tensor(data)
+    return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 
 def is_tensor(value: object) -> bool:
     """Whether `value` is a Tensor."""
-    return isinstance(value, core.Tensor)
+    return isinstance(value, Tensor)
 
 
 def _unwrapped(data: Any) -> Any:
     if isinstance(data, list | tuple):
-        return [_listed(item) if isinstance(item, core.Tensor) else _unwrapped(item) for item in data]
-    return data.detach().array if isinstance(data, core.Tensor) else data
+        return [_listed(item) if isinstance(item, Tensor) else _unwrapped(item) for item in data]
+    return data
 
 
 def _listed(item: Tensor) -> np.ndarray:
@@ -87,7 +109,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor that shares the memory of `array`. Writes through the array are not tracked."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy needs a NumPy array, got {type(array).__name__}. Use minidl.tensor(...).")
-    return core.Tensor(array)
+    return Tensor(array)
 
 
 def full(
@@ -99,10 +121,11 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of one value, which also gives the default dtype."""
-    if isinstance(fill_value, core.Tensor):
+    if isinstance(fill_value, Tensor):
         fill_value = np.asarray(fill_value).item()  # refuses a tensor whose gradient would be lost
     dtype = dtype or (get_default_dtype() if isinstance(fill_value, float) else type(fill_value))
-    return core.Tensor(Device(device or CPU).xp.full(shape_of([size]), fill_value, dtype), requires_grad=requires_grad)
+    y = _full(shape=shape_of([size]), value=fill_value, dtype=dtype, device=Device(device or CPU))
+    return y.requires_grad_() if requires_grad else y
 
 
 def zeros(*sizes: Any, size: Sequence[int] | None = None, **options: Any) -> Tensor:
@@ -154,9 +177,8 @@ def eye(
     requires_grad: bool = False,
 ) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; square unless m is given."""
-    return core.Tensor(
-        Device(device or CPU).xp.eye(n, m, dtype=dtype or get_default_dtype()), requires_grad=requires_grad
-    )
+    y = _sequence(function="eye", arguments=(n, m, 0, dtype or get_default_dtype()), device=Device(device or CPU))
+    return y.requires_grad_(requires_grad)
 
 
 def arange(
@@ -169,8 +191,9 @@ def arange(
     requires_grad: bool = False,
 ) -> Tensor:
     """start, start + step, ... short of end; arange(n) starts from 0. Whole numbers give int64."""
-    values = Device(device or CPU).xp.arange(*((0, start) if end is None else (start, end)), step)
-    return _leaf(values, dtype or (get_default_dtype() if values.dtype.kind == "f" else int64), None, requires_grad)
+    limits = (0, start) if end is None else (start, end)
+    values = _sequence(function="arange", arguments=(*limits, step), device=Device(device or CPU))
+    return _finished(values, dtype or (get_default_dtype() if values.dtype.kind == "f" else int64), None, requires_grad)
 
 
 def linspace(
@@ -183,9 +206,8 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """`steps` evenly spaced values from start to end, both included."""
-    return _leaf(
-        Device(device or CPU).xp.linspace(start, end, steps), dtype or get_default_dtype(), None, requires_grad
-    )
+    values = _sequence(function="linspace", arguments=(start, end, steps), device=Device(device or CPU))
+    return _finished(values, dtype or get_default_dtype(), None, requires_grad)
 
 
 def rand(
@@ -198,7 +220,10 @@ def rand(
 ) -> Tensor:
     """Uniform draws from [0, 1)."""
     kind = np.dtype(dtype or get_default_dtype())
-    return _leaf(random.uniform(_shape(sizes, size), kind, Device(device or CPU), generator), kind, None, requires_grad)
+    arguments = _shape(sizes, size), kind, Device(device or CPU)
+    return _finished(
+        _draw(distribution=random.uniform, arguments=arguments, generator=generator), kind, None, requires_grad
+    )
 
 
 def randn(
@@ -211,7 +236,10 @@ def randn(
 ) -> Tensor:
     """Normal draws with mean 0 and variance 1."""
     kind = np.dtype(dtype or get_default_dtype())
-    return _leaf(random.normal(_shape(sizes, size), kind, Device(device or CPU), generator), kind, None, requires_grad)
+    arguments = _shape(sizes, size), kind, Device(device or CPU)
+    return _finished(
+        _draw(distribution=random.normal, arguments=arguments, generator=generator), kind, None, requires_grad
+    )
 
 
 @checked
@@ -256,14 +284,24 @@ def randint(
         low, high = 0, low
     if not isinstance(size, Sequence):
         raise TypeError(f"randint needs a size such as (3,) or (), got {size!r}")
-    return _leaf(np.asarray(random.host_stream(generator).integers(low, high, tuple(size))), dtype, device, False)
+    draws = _draw(distribution=random.integers, arguments=(low, high, tuple(size)), generator=generator)
+    return _finished(draws, dtype, device, False)
 
 
 def randperm(
     n: int, *, generator: Generator | None = None, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
     """0 to n - 1 in random order, as int64."""
-    return _leaf(random.host_stream(generator).permutation(n), dtype, device, False)
+    return _finished(_draw(distribution=random.permutation, arguments=(n,), generator=generator), dtype, device, False)
+
+
+@primitive()
+def _choose(weights: np.ndarray, *, count: int, replacement: bool, generator: Generator | None) -> np.ndarray:
+    rows, stream = np.atleast_2d(weights).astype(float64), random.host_stream(generator)
+    if weights.ndim not in (1, 2) or not (np.isfinite(rows).all() and (rows >= 0).all() and rows.any(1).all()):
+        raise ValueError("multinomial needs a vector or matrix of finite weights >= 0, with some above 0 in each row")
+    draws = [stream.choice(len(row), count, replacement, row / row.sum()) for row in rows]
+    return np.array(draws).reshape(*weights.shape[:-1], count)
 
 
 @checked
@@ -271,9 +309,6 @@ def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
     """Indices drawn in proportion to `input`: (C,) -> (num_samples,), or (N, C) -> (N, num_samples)."""
-    rows = np.atleast_2d(move(input.array, CPU)).astype(float64)
-    if input.ndim not in (1, 2) or not (np.isfinite(rows).all() and (rows >= 0).all() and rows.any(1).all()):
-        raise ValueError("multinomial needs a vector or matrix of finite weights >= 0, with some above 0 in each row")
-    stream = random.host_stream(generator)
-    draws = [stream.choice(len(row), num_samples, replacement, row / row.sum()) for row in rows]
-    return _leaf(np.array(draws).reshape(*input.shape[:-1], num_samples), None, input.device, False)
+    return _choose(input.detach().cpu(), count=num_samples, replacement=replacement, generator=generator).to(
+        input.device
+    )

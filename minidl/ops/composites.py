@@ -1,21 +1,31 @@
 """Ops with no gradient rule of their own: each is a few lines over the primitives."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minidl.tensor import core
+from minidl.backend.device import Array, array_module
+from minidl.ops.creation import arange
+from minidl.ops.elementwise import add, clamp, div, log, mul
+from minidl.ops.indexing import along
+from minidl.ops.shapes import cat
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Dims, axis_of, checked, shape_of
-from minidl.tensor.creation import arange
 from minidl.tensor.dtypes import Operand, int64
-from minidl.tensor.elementwise import add, clamp, div, log, mul
-from minidl.tensor.indexing import along
-from minidl.tensor.shapes import cat
+from minidl.tensor.primitive import primitive
 
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+
+@checked
+def numel(self: Tensor) -> int:
+    """How many values the tensor has."""
+    return self.numel()
+
+
+@checked
+def is_floating_point(self: Tensor) -> bool:
+    """Whether the tensor holds floats."""
+    return self.is_floating_point()
+
 
 # Element by element
 
@@ -210,8 +220,13 @@ def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return x.view(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
 
+@primitive()
+def _nonzero(x: Array) -> Array:
+    return array_module(x).stack(x.nonzero(), 1)
+
+
 @checked
 def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
     """The positions of the nonzero values: (count, ndim), or a vector for each axis if `as_tuple`."""
-    positions = core.Tensor(x.device.xp.stack(x.array.nonzero(), 1))
+    positions = _nonzero(x)
     return unbind(positions, 1) if as_tuple else positions

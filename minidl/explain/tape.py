@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +14,11 @@ from minidl.explain import graph
 from minidl.explain.entries import Entry, Values
 from minidl.explain.stepping import BackwardStep
 from minidl.explain.table import Table
-from minidl.explain.watcher import Call, Origin, Watcher, on_backward
+from minidl.explain.viewer import Call, Origin, Viewer
 from minidl.layers.module import Module, Parameter
 from minidl.tensor import Tensor
-from minidl.tensor.tape import Node, Step, backward_steps
+from minidl.tensor.backward import Step, backward_steps
+from minidl.tensor.core import Node
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _FEW_BOXES, _MAX_BOXES = 16, 400
 
 
-class Tape(Watcher):
+class Tape(Viewer):
     """Records every op in its `with` block, and their gradients once a backward pass runs, in the block or after it.
 
     Iterating gives an `Entry` for each input and op, and `tape["y"]` is the last one named "y". Where a method takes
@@ -55,7 +55,7 @@ class Tape(Watcher):
         return sum(1 for _ in self)
 
     def __bool__(self) -> bool:
-        return True  # the engine asks whether there is an observer, and an empty Tape is one
+        return True  # although it has a length, which may be 0
 
     def __getitem__(self, key: int | str) -> Entry:
         if not isinstance(key, str):
@@ -127,13 +127,15 @@ class Tape(Watcher):
 
     # Recording
 
-    def computed(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
+    def _saw(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
         origin = self._origin()
         sources = [self._entry_of(tensor) or self._add_input(tensor, origin) for tensor in inputs]
         self._op_count += 1
-        entry = self._add(output, Entry(output, name, sources, origin, f"t{self._op_count}"))
-        on_backward(output, functools.partial(_note_gradients, entry))
-        super().computed(name, inputs, output, settings)
+        self._add(output, Entry(output, name, sources, origin, f"t{self._op_count}"))
+
+    def differentiated(self, step: Step) -> None:
+        if (entry := self._by_node.get(step.node)) and entry.inputs:
+            _note_gradients(entry, step)
 
     def call_layer(self, layer: Module, call: Callable[[], Any]) -> Any:
         if not self._running:

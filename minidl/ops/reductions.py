@@ -1,21 +1,16 @@
 """Ops that collapse axes. `dim` is one axis, several, or None for all; `keepdim` leaves them with length 1."""
 
-from __future__ import annotations
-
 import builtins
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidl.backend.device import Array, array_module
 from minidl.backend.seam import kernel
-from minidl.tensor import core
+from minidl.ops.elementwise import where
+from minidl.tensor import Tensor
 from minidl.tensor.arguments import Dims, Shape, axes_of, checked, shape_of
-from minidl.tensor.dtypes import float_type, int64, widened
-from minidl.tensor.elementwise import where
-from minidl.tensor.primitive import primitive
-
-if TYPE_CHECKING:
-    from minidl.tensor.core import Tensor
+from minidl.tensor.dtypes import float16, float_type, int64, widened
+from minidl.tensor.primitive import Kind, primitive
 
 
 @kernel
@@ -28,14 +23,25 @@ def sum_over(x: Array, *, axes: Shape) -> Array:
     return x
 
 
-@primitive()
+@primitive(kind=Kind.VIEW)
+def spread(x: Array, *, axes: Shape, shape: Shape) -> Array:
+    """A view of `shape` that repeats x along `axes`. It is the transpose of a sum."""
+    return array_module(x).broadcast_to(x.reshape(_reduced(shape, axes, keepdim=True)), shape)
+
+
+@spread.gradient("x")
+def _(dy: Tensor, axes: Shape, shapes: list[Shape]) -> Tensor:
+    return _sum(dy, axes=axes, shape=shapes[0])
+
+
+@primitive(kind=Kind.REDUCTION)
 def _sum(x: Array, *, axes: Shape, shape: Shape) -> Array:
     return sum_over(x, axes=axes).reshape(shape)
 
 
 @_sum.gradient("x")
 def _(dy: Tensor, axes: Shape, shapes: list[Shape]) -> Tensor:
-    return dy.view(_reduced(shapes[0], axes, keepdim=True)).expand(shapes[0])
+    return spread(dy, axes=axes, shape=shapes[0])
 
 
 def _reduced(shape: Shape, axes: Shape, keepdim: bool) -> Shape:
@@ -49,13 +55,15 @@ def _count(x: Tensor, dim: Dims) -> int:
 @checked
 def sum(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum along `dim`. Booleans and integers are summed as int64, unless a `dtype` is given."""
-    axes, dtype = axes_of(dim, x.ndim), dtype or (x.dtype if x.is_floating_point() else int64)
-    return _sum(widened(x.to(dtype)), axes=axes, shape=_reduced(x.shape, axes, keepdim)).to(dtype)
+    axes, dtype = axes_of(dim, x.ndim), dtype or (x.dtype if x.dtype.kind == "f" else int64)
+    if dtype is not x.dtype or dtype == float16:
+        return _sum(widened(x.to(dtype)), axes=axes, shape=_reduced(x.shape, axes, keepdim)).to(dtype)
+    return _sum(x, axes=axes, shape=_reduced(x.shape, axes, keepdim))
 
 
 def sum_to_size(x: Tensor, *shape: Any) -> Tensor:
     """Undo a broadcast: sum over the axes that `shape` lacks or has with length 1."""
-    if x.array.shape == shape[0]:
+    if x.shape == shape[0]:
         return x
     target = shape_of(shape)
     padded = (1,) * (x.ndim - len(target)) + target
@@ -111,7 +119,7 @@ def _root(x: Tensor, degree: float) -> Tensor:
     return where(zero, 0, where(zero, 1, x) ** (1 / degree))
 
 
-@primitive()
+@primitive(kind=Kind.REDUCTION)
 def _extreme(x: Array, *, axes: Shape, largest: bool) -> Array:
     return x.max(axes, keepdims=True) if largest else x.min(axes, keepdims=True)
 
@@ -119,7 +127,7 @@ def _extreme(x: Array, *, axes: Shape, largest: bool) -> Array:
 @_extreme.gradient("x")
 def _(dy: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
     ties = (x == y) | x.isnan()
-    return where(ties, dy / sum(ties, axes, keepdim=True), 0)
+    return where(ties, dy / sum(widened(ties.to(dy.dtype)), axes, keepdim=True), 0)
 
 
 @checked
@@ -136,7 +144,7 @@ def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extreme(x, axes=axes, largest=False).view(_reduced(x.shape, axes, keepdim))
 
 
-@primitive(float_type)
+@primitive(float_type, kind=Kind.REDUCTION)
 def _log_softmax(x: Array, *, axes: Shape) -> Array:
     xp = array_module(x)
     if not x.size:
@@ -171,13 +179,18 @@ def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return total.log() + peak.view(total.shape)
 
 
+@primitive(kind=Kind.REDUCTION)
+def _any(x: Array, *, axes: Shape, keepdim: bool) -> Array:
+    return x.any(axes, keepdims=keepdim)
+
+
 @checked
 def any(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether any value along `dim` is nonzero."""
-    return core.Tensor(x.array.any(axes_of(dim, x.ndim), keepdims=keepdim))
+    return _any(x, axes=axes_of(dim, x.ndim), keepdim=keepdim)
 
 
 @checked
 def all(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every value along `dim` is nonzero."""
-    return core.Tensor(x.array.all(axes_of(dim, x.ndim), keepdims=keepdim))
+    return ~any(x == 0, dim, keepdim)

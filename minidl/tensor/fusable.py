@@ -1,0 +1,84 @@
+"""The tape's side of the kernel seam: one fast kernel may stand in for a whole function of tensors.
+
+The kernel gets the function's arguments, with arrays for tensors. It returns the function's results and a closure
+`backward(dy, wanted)` that gives a new array or None for each argument. The closure may hold the inputs but not the
+output: only the inputs are checked for later writes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minidl.backend import seam
+from minidl.tensor.backward import gradients, seed
+from minidl.tensor.core import Node, Tensor
+from minidl.tensor.modes import Settings, grad_mode, watchers
+from minidl.tensor.primitive import Kind, Op, Rule, Saved, apply, arrays_of
+
+
+class Fusable(Op):
+    """A function of tensors (or None) and then keywords, as one op. The setting `given` says which were not None."""
+
+    def __init__(self, plain: Callable[..., Any], kind: Kind, outputs: Sequence[str]) -> None:
+        super().__init__(plain, kind)
+        self.plain, self.output_count = plain, len(outputs)
+        seam.declare(self.name)
+
+    def __call__(self, *arguments: Any, **settings: Any) -> Any:
+        for watcher in watchers.get():
+            if watcher.wants_plain_ops:
+                return self.plain(*arguments, **settings)
+        settings["given"] = tuple([x is not None for x in arguments])
+        outputs = apply(self, [x for x in arguments if x is not None], settings)
+        return outputs[0] if self.output_count == 1 else tuple(outputs[: self.output_count])
+
+    def arguments(self, inputs: Sequence[Any], settings: Settings) -> tuple[tuple[Any, ...], Settings]:
+        """The inputs with None put back among them, and the function's own settings."""
+        remaining, own = iter(inputs), settings.copy()
+        return tuple([next(remaining) if is_given else None for is_given in own.pop("given")]), own
+
+    def run_plainly(self, inputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
+        arguments, own = self.arguments(inputs, settings)
+        result = self.plain(*arguments, **own)
+        return list(result) if self.output_count > 1 else [result]
+
+    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+        arrays, own = self.arguments(arrays_of(self.name, inputs), settings)
+        if (kernel := seam.find(self.name, arrays, own)) is None:
+            return self.run_plainly(inputs, settings)  # its ops have put the result on the tape already
+        values, backward = kernel(*arrays, **own)
+        return [*map(Tensor, values if self.output_count > 1 else [values]), backward]
+
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+        return list(map(Saved, inputs)), settings, outputs[-1]
+
+    def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        saved, settings, kernel_backward = node.saved
+        inputs = [each.restore(node) for each in saved]
+        if grad_mode.get():
+            return differentiate_again(lambda inputs: self.run_plainly(inputs, settings)[0], inputs, dy)
+        arrays = kernel_backward(dy.array, [bool(each) for each in self.arguments(wanted, settings)[0]])
+        arrays = [array for array, is_given in zip(arrays, settings["given"], strict=True) if is_given]
+        return [as_gradient(a, source) if w else None for a, source, w in zip(arrays, node.inputs, wanted, strict=True)]
+
+    def rules_for(self, wanted: Sequence[bool]) -> list[Rule]:
+        return [self.plain]
+
+
+def fusable(kind: Kind, outputs: Sequence[str] = ("y",)) -> Callable[[seam.Function], seam.Function]:
+    """Let a fast kernel of the same name stand in for a function. It may be run again, so it has no side effects."""
+    return lambda plain: Fusable(plain, kind, outputs)  # type: ignore[return-value]
+
+
+def differentiate_again(
+    plain: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor], dy: Tensor
+) -> list[Tensor | None]:
+    """For a gradient that must itself be differentiable: run the plain ops, and differentiate those."""
+    own = [x.view(x.shape) for x in inputs]  # fresh nodes keep the inputs apart, even if one came from another
+    return gradients([seed(plain(own), dy)], own, retain_graph=True, create_graph=True)
+
+
+def as_gradient(array: Any, source: Node | None) -> Tensor:
+    """For an array that was made for this input alone."""
+    gradient = Tensor(array)
+    gradient._storage.is_spare = source is not None and source.op is None and array.flags.c_contiguous
+    return gradient
