@@ -10,7 +10,7 @@ Path = tuple[Any, ...]  # the keys and positions that lead to a value
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each value in `tree` that is no container, or that passes `is_leaf`, with its path."""
-    if not isinstance(tree, list | tuple | dict) or (is_leaf and is_leaf(tree)):
+    if not isinstance(tree, list | tuple | deque | dict) or (is_leaf and is_leaf(tree)):
         yield path, tree
         return
     for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):

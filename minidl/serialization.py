@@ -63,8 +63,7 @@ def load(f: str | os.PathLike[str] | BinaryIO, map_location: str | None = None, 
     metadata = header.get("__metadata__") or {}
     if "minidl_version" not in metadata:
         return {key: Tensor(move(arrays[key], device)) for key in header if key in arrays}
-    if metadata["minidl_version"] != str(_FORMAT_VERSION):
-        raise ValueError(f"{name} has format version {metadata['minidl_version']}; upgrade minidl to read it")
+    check_format(name, metadata["minidl_version"], _FORMAT_VERSION)
     if "minidl_crc32" in metadata and metadata["minidl_crc32"] != _checksum(
         metadata.get("minidl_structure", ""), arrays
     ):
@@ -120,3 +119,9 @@ def _checksum(structure: str, arrays: dict[str, np.ndarray]) -> str:
         checksum = zlib.crc32(f"{key} {array.dtype.name} {array.shape}".encode(), checksum)
         checksum = zlib.crc32(array.astype(array.dtype.newbyteorder("<"), copy=False).ravel().data, checksum)
     return f"{checksum:08x}"
+
+
+def check_format(path: object, found: object, known: int) -> None:
+    """Refuse a file that a later release wrote."""
+    if str(found) != str(known):
+        raise ValueError(f"{path} has format version {found}; upgrade minidl to read it")

@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "minidl"
 METHODS = PACKAGE / "tensor" / "methods.py"  # the one file that may name what lies above it
 LEVELS = [
-    {"backend", "nesting", "specs", "system"},
+    {"backend", "nesting", "restoring", "specs", "system"},
     {"tensor"},
     {"ops"},
     {"autograd", "serialization", "cuda"},

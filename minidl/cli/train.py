@@ -19,7 +19,7 @@ from minidl.system import command_line, unless_held
 from minidl.training import Diverged
 from minidl.training.checkpoint import CHECKPOINT
 from minidl.training.parallel import gather, is_first, world
-from minidl.training.runs import Run
+from minidl.training.runs import RunFolder
 
 _SLOW_EPOCH = 5.0  # seconds; after quicker ones, drawing the curves would be a fair share of the time
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.save_every >= 0:
         raise ValueError(f"--save-every must be 0 or more, not {args.save_every}")
     out = args.out and args.out.expanduser()
-    with Run(given_settings(args), out, resume=args.resume, overwrite=args.overwrite, comm=world()) as job:
+    with RunFolder(given_settings(args), out, resume=args.resume, overwrite=args.overwrite, comm=world()) as job:
         trainer, folder = job.trainer, command_line([str(job.folder)])
         _introduce(job, args.resume)
         try:
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _introduce(job: Run, resume: bool) -> None:
+def _introduce(job: RunFolder, resume: bool) -> None:
     trainer, settings = job.trainer, job.trainer.settings
     shape = "x".join(map(str, trainer.classifier.inputs.shape))
     parameters = sum(p.numel() for p in trainer.model.parameters())
@@ -77,7 +77,7 @@ def _introduce(job: Run, resume: bool) -> None:
     sys.stdout.flush()
 
 
-def _train(job: Run, save_every: float) -> int:
+def _train(job: RunFolder, save_every: float) -> int:
     """Step to the end or to a signal, saving after each epoch and in between. Returns that signal's number, or 0."""
     from tqdm import tqdm
 

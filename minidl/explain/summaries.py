@@ -5,6 +5,7 @@ from typing import Any
 from minidl.explain.table import Table
 from minidl.explain.viewer import Call, Viewer
 from minidl.layers.module import Module
+from minidl.restoring import restoring
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
 
@@ -13,13 +14,8 @@ def summary(model: Module, *inputs: Any) -> Table:
     """A table of the layers that `model(*inputs)` runs. It runs in eval mode, and every mode is put back afterwards."""
     if not any(isinstance(x, Tensor) for x in inputs):
         raise TypeError("summary needs an example batch, as in summary(model, minidl.zeros(1, 1, 28, 28))")
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with no_grad(), _LayerLog() as log:
-            model.eval()(*inputs)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with restoring(model.modules(), "training"), no_grad(), _LayerLog() as log:
+        model.eval()(*inputs)
 
     parameters = list(model.parameters())
     trained = sum(p.numel() for p in parameters if p.requires_grad)

@@ -13,10 +13,8 @@ class Table:
         self._footer = footer
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self._rows, strict=True)]
-        rows = [self._rows[0], ["-" * width for width in widths], *self._rows[1:]]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, self._footer]).rstrip()
+        rule = ["-" * max(map(len, column)) for column in zip(*self._rows, strict=True)]
+        return "\n".join([*aligned([self._rows[0], rule, *self._rows[1:]]), self._footer]).rstrip()
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: list[str]) -> str:
@@ -29,6 +27,12 @@ class Table:
         return (
             f'<table class="tex2jax_ignore mathjax_ignore" style="font-family: monospace">\n{lines}\n</table>{footer}'
         )
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each row as a line, with the columns below each other."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,7 @@ from minidl.backend.device import is_array
 from minidl.backend.random import Generator, default_generator
 from minidl.layers import Module
 from minidl.nesting import map_leaves
+from minidl.restoring import restoring
 from minidl.tensor import Tensor
 from minidl.tensor.core import Storage
 
@@ -42,7 +43,7 @@ def borrowed(model: Module) -> Iterator[None]:
             if isinstance(value, Generator):
                 undo.callback(value.set_state, value.get_state())
                 return value
-            undo.callback(_put_back, value, dict(vars(value)))
+            undo.enter_context(restoring([value]))
             if isinstance(value, Tensor):
                 vars(value).update(array=value.array.copy(order="K"), _storage=Storage(), _grad=None)
             else:
@@ -56,8 +57,3 @@ def borrowed(model: Module) -> Iterator[None]:
     with kept_random_state(), ExitStack() as undo:
         lend(model)
         yield
-
-
-def _put_back(owner: object, attributes: dict[str, Any]) -> None:
-    vars(owner).clear()
-    vars(owner).update(attributes)

@@ -81,7 +81,8 @@ def _file_of(module: ModuleType) -> Path | None:
 @functools.cache
 def _library_digest() -> str:
     """The version, and the built-in norms' source, which a researcher may well edit in a checkout."""
-    return _digest([minidl.__version__, *map(_file_digest, sorted((_PACKAGE / "layers" / "norm").glob("*.py")))])
+    files = [*sorted((_PACKAGE / "layers" / "norm").glob("*.py")), _PACKAGE / "ops" / "normalization.py"]
+    return _digest([minidl.__version__, *map(_file_digest, files)])
 
 
 def _file_digest(path: Path) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from minidl.lab.report import as_html
 from minidl.lab.results import Comparison, Run, as_csv
+from minidl.serialization import check_format
 from minidl.system import replace_file, unless_held
 from minidl.training import Epoch
 
@@ -40,8 +41,7 @@ class SweepFolder:
             version = manifest["format_version"]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{self.manifest} is damaged, or not minidl's. Choose another folder.") from error
-        if version != _FORMAT_VERSION:
-            raise ValueError(f"{self.manifest} has format version {version}; upgrade minidl to read it")
+        check_format(self.manifest, version, _FORMAT_VERSION)
         return manifest
 
     def read_run(self, key: str) -> Run | None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from minidl.explain.table import aligned
 from minidl.training import Epoch
 
 _SEEDS_FOR_A_WINNER = (
@@ -112,10 +113,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         rows = [list(HEADINGS), *(group.cells() for groups in self.groups().values() for group in groups)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         errors = dict.fromkeys(f"{run.norm} failed: {run.message}" for run in self.runs if run.status == "failed")
-        return "\n".join([*table, "", *self.verdicts(), *errors])
+        return "\n".join([*aligned(rows), "", *self.verdicts(), *errors])
 
 
 def condition_label(batch_size: int, lr: float) -> str:

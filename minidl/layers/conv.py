@@ -103,7 +103,17 @@ def _add_bias(output: Tensor, bias: Tensor | None) -> Tensor:
     return output + bias.to(output.dtype).view(-1, 1, 1)
 
 
-class Conv2d(Module):
+class _Conv(Module):
+    def _make_parameters(self, shape: tuple[int, ...], outputs: int, bias: bool, device: Any, dtype: Any) -> None:
+        self.weight = Parameter(empty(shape, device=device, dtype=dtype))
+        self.bias = Parameter(empty(outputs, device=device, dtype=dtype)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init._default_(self.weight, self.bias)
+
+
+class Conv2d(_Conv):
     """(N, in_channels, H, W) -> (N, out_channels, rows, columns). `F.conv2d` has the formula."""
 
     def __init__(
@@ -129,12 +139,7 @@ class Conv2d(Module):
         self.dilation, self.groups, self.padding_mode = pair_of(dilation, "dilation"), groups, padding_mode
         _margins(self.padding, self.kernel_size, self.stride, self.dilation)  # refuses a bad padding now, not later
         shape = (out_channels, in_channels // groups, *self.kernel_size)
-        self.weight = Parameter(empty(shape, device=device, dtype=dtype))
-        self.bias = Parameter(empty(out_channels, device=device, dtype=dtype)) if bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        init._default_(self.weight, self.bias)
+        self._make_parameters(shape, out_channels, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._conv_forward(x, self.weight, self.bias)
@@ -147,7 +152,7 @@ class Conv2d(Module):
         return conv2d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
 
 
-class ConvTranspose2d(Module):
+class ConvTranspose2d(_Conv):
     """(N, in_channels, H, W) -> (N, out_channels, rows, columns). `F.conv_transpose2d` has the formula."""
 
     def __init__(
@@ -171,12 +176,7 @@ class ConvTranspose2d(Module):
         self.padding, self.output_padding = pair_of(padding, "padding", 0), pair_of(output_padding, "output_padding", 0)
         self.groups, self.dilation = groups, pair_of(dilation, "dilation")
         shape = (in_channels, out_channels // groups, *self.kernel_size)
-        self.weight = Parameter(empty(shape, device=device, dtype=dtype))
-        self.bias = Parameter(empty(out_channels, device=device, dtype=dtype)) if bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        init._default_(self.weight, self.bias)
+        self._make_parameters(shape, out_channels, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return conv_transpose2d(

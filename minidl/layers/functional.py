@@ -13,21 +13,15 @@ from minidl.layers.activations import silu as silu
 from minidl.layers.activations import softplus as softplus
 from minidl.layers.conv import conv2d as conv2d
 from minidl.layers.conv import conv_transpose2d as conv_transpose2d
-from minidl.layers.distances import binary_cross_entropy as binary_cross_entropy
-from minidl.layers.distances import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
 from minidl.layers.distances import cosine_similarity as cosine_similarity
-from minidl.layers.distances import kl_div as kl_div
-from minidl.layers.distances import l1_loss as l1_loss
-from minidl.layers.distances import mse_loss as mse_loss
 from minidl.layers.distances import normalize as normalize
-from minidl.layers.distances import smooth_l1_loss as smooth_l1_loss
 from minidl.layers.dropout import dropout as dropout
 from minidl.layers.dropout import dropout2d as dropout2d
 from minidl.layers.embedding import embedding as embedding
 from minidl.layers.embedding import one_hot as one_hot
+from minidl.layers.label_losses import cross_entropy as cross_entropy
+from minidl.layers.label_losses import nll_loss as nll_loss
 from minidl.layers.linear import linear as linear
-from minidl.layers.losses import cross_entropy as cross_entropy
-from minidl.layers.losses import nll_loss as nll_loss
 from minidl.layers.norm.functional import *  # noqa: F403
 from minidl.layers.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
 from minidl.layers.pooling import adaptive_max_pool2d as adaptive_max_pool2d
@@ -35,6 +29,12 @@ from minidl.layers.pooling import avg_pool2d as avg_pool2d
 from minidl.layers.pooling import max_pool2d as max_pool2d
 from minidl.layers.resizing import interpolate as interpolate
 from minidl.layers.resizing import pad as pad
+from minidl.layers.value_losses import binary_cross_entropy as binary_cross_entropy
+from minidl.layers.value_losses import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
+from minidl.layers.value_losses import kl_div as kl_div
+from minidl.layers.value_losses import l1_loss as l1_loss
+from minidl.layers.value_losses import mse_loss as mse_loss
+from minidl.layers.value_losses import smooth_l1_loss as smooth_l1_loss
 from minidl.ops.elementwise import sigmoid as sigmoid
 from minidl.ops.elementwise import tanh as tanh
 from minidl.ops.reductions import log_softmax as log_softmax

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from minidl.serialization import load
+from minidl.serialization import check_format, load
 from minidl.training.batches import Inputs
 from minidl.training.classifier import Classifier
 from minidl.training.origins import note_edited_sources
@@ -66,8 +66,7 @@ def checkpoint_path(run: str | os.PathLike[str]) -> Path:
 def check_version(contents: Any, path: Path) -> None:
     if not isinstance(contents, dict) or "format_version" not in contents:
         raise ValueError(f"{path} is not from `minidl train`. To start a run from bare weights, use --weights.")
-    if contents["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {contents['format_version']}; upgrade minidl to read it")
+    check_format(path, contents["format_version"], FORMAT_VERSION)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _SETTINGS, _METRICS, _WEIGHTS, _CURVES = "settings.json", "metrics.jsonl", "weig
 _RESULTS = (CHECKPOINT, _WEIGHTS, _METRICS, _CURVES, "confusion.png", "mistakes.png")
 
 
-class Run(contextlib.ExitStack):
+class RunFolder(contextlib.ExitStack):
     """A `trainer` and its `folder`, which no other run can take until the `with` block ends. Rank 0 alone writes.
 
     `given` holds the fields of Settings that the user chose. On `resume`, the others are the run's own.
@@ -59,7 +59,7 @@ class Run(contextlib.ExitStack):
             with checkpoint.blaming(self.folder / CHECKPOINT):
                 checkpoint.restore(self.trainer, self._state)
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> "RunFolder":
         if not is_first(self.comm):
             return self
         self.folder.mkdir(parents=True, exist_ok=True)

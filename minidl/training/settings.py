@@ -100,10 +100,10 @@ class Settings:
             f"--{field.name.replace('_', '-')} {getattr(self, field.name)}, not {getattr(other, field.name)}"
             for field in fields(self)
             if field.name not in ("data", "device", "capture")
-            and self._essence(field.name) != other._essence(field.name)
+            and self._comparable_value(field.name) != other._comparable_value(field.name)
         ]
 
-    def _essence(self, name: str) -> Any:
+    def _comparable_value(self, name: str) -> Any:
         value = getattr(self, name)
         if name == "norm" and value is None and ":" not in self.model:
             return "batch"

@@ -22,7 +22,7 @@ def run_small(name, out, monkeypatch):
 def test_small_batches(tmp_path, monkeypatch, capsys):
     errors = run_small("small_batches", tmp_path, monkeypatch)["results"]["mlp"]
     assert errors.shape == (2, 2, 1)
-    assert np.all((errors > 0) & (errors < 100))
+    assert np.all((errors > 2) & (errors < 60))  # guessing would give 90
     assert f"mlp  group norm  batch size  2  {errors[0, 1, 0]:4.1f}" in capsys.readouterr().out
 
 

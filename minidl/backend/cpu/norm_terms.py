@@ -106,12 +106,13 @@ def move_running(
     var: Floats,
     size: int,
     numbers: Doubles,
+    batches: Ints,
 ) -> None:
-    """`numbers` holds the momentum and the variance's factor. Its third is set to 1 unless the batch is skipped."""
+    """`numbers` holds the momentum and the variance's factor. `batches` counts the batch, unless it is skipped."""
     for c in range(size):
         if not (math.isfinite(mean[c]) and math.isfinite(var[c])):
             return
     for c in range(size):
         running_mean[c] += numbers[0] * (mean[c] - running_mean[c])
         running_var[c] += numbers[0] * (var[c] * numbers[1] - running_var[c])
-    numbers[2] = 1
+    batches[0] += 1

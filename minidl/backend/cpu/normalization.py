@@ -164,13 +164,15 @@ def _apply_statistics(x: np.ndarray, mean: Any, var: Any, weight: Any, bias: Any
 def _accepts_running(*arrays: Any, momentum: float | None, var_scale: float) -> bool:
     vectors = arrays[:2] + arrays[3:]
     plain = all(v.flags.carray and v.size == vectors[0].size for v in vectors)
-    return plain and are_float32(*vectors) and momentum is not None
+    is_countable = arrays[2] is None or (arrays[2].dtype == np.int64 and arrays[2].size == 1)
+    return plain and is_countable and are_float32(*vectors) and momentum is not None
 
 
 @fast("update_running", "cpu", _accepts_running)
 def _update_running(*arrays: Any, momentum: float, var_scale: float) -> None:
     running_mean, running_var, batches, mean, var = arrays
-    numbers = np.array([momentum, var_scale, 0], np.float64)
-    run(norm_terms.move_running, 1, running_mean, running_var, mean, var, mean.size, numbers)
-    if batches is not None and numbers[2]:
-        batches += 1
+    numbers, counter = (
+        np.array([momentum, var_scale], np.float64),
+        np.zeros(1, np.int64) if batches is None else batches,
+    )
+    run(norm_terms.move_running, 1, running_mean, running_var, mean, var, mean.size, numbers, counter)

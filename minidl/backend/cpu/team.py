@@ -134,6 +134,10 @@ def address_of(array: np.ndarray) -> int:
     return _word_at(id(array) + _HEADER).value
 
 
+if address_of(_probe := np.zeros(1)) != _probe.ctypes.data:
+    raise ImportError("this NumPy lays its arrays out in a way that the fast kernels do not know; upgrade minidl")
+
+
 def run(loop: Loop, parts: int, *arguments: np.ndarray | int | None) -> None:
     """Call `loop(part, parts, *arguments)` for each part. An array is passed as a pointer to its first value."""
     words = [_word_at(id(x) + _HEADER).value if type(x) is np.ndarray else x or 0 for x in arguments]  # address_of

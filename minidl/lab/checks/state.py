@@ -1,7 +1,6 @@
 """What a norm keeps between calls: is it saved, is it off the tape, and does evaluation leave it alone?"""
 
 import tempfile
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from minidl.lab.borrowing import kept_random_state
 from minidl.lab.checks.specimen import MODES, Result, Specimen, describe, difference, output, train_on, values
 from minidl.layers import Module, Parameter
+from minidl.nesting import leaves
 from minidl.ops.creation import tensor
 from minidl.serialization import load, save
 from minidl.tensor import Tensor
@@ -90,17 +90,10 @@ def parameters_are_registered(specimen: Specimen) -> Result:
 
 def _held(norm: Module) -> Iterator[tuple[str, Any]]:
     """The tensors, arrays and numbers in the attributes of the norm and its layers, by name."""
-
-    def search(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, Tensor | np.ndarray | np.number | int | float):
-            yield name, value
-        elif isinstance(value, list | tuple | deque | dict):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from search(f"{name}[{key!r}]", item)
-
     for prefix, module in norm.named_modules():
-        for name, value in vars(module).items():
-            yield from search(f"{prefix}.{name}".lstrip("."), value)
+        for (name, *keys), value in leaves(vars(module)):
+            if isinstance(value, Tensor | np.ndarray | np.number | int | float):
+                yield f"{prefix}.{name}".lstrip(".") + "".join(f"[{key!r}]" for key in keys), value
 
 
 def _unlike(norm: Module, copy: Module) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from minidl.layers.module import Module
 from minidl.layers.norm.running import RunningNorm
+from minidl.restoring import restoring
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
 
@@ -31,22 +32,17 @@ def _working_on_copies(module: Module) -> Iterator[None]:
         for name, buffer in originals.items():
             vars(module)[name] = None if buffer is None else buffer.detach().clone()
 
-    lend_copies()
-    hook = module.register_forward_hook(lend_copies)
-    try:
+    with restoring([module], *originals), module.register_forward_hook(lend_copies), ExitStack() as stack:
+        stack.callback(originals.clear)  # a deep copy that is made meanwhile keeps the hook
+        lend_copies()
         yield
-    finally:
-        hook.remove()
-        vars(module).update(originals)
-        originals.clear()  # a deep copy that was made meanwhile still has the hook
 
 
 @contextmanager
 def in_modes(model: Module, training: Container[Module]) -> Iterator[None]:
     """A block that leaves no trace, in which the modules in `training` train and all others evaluate."""
-    with hold_statistics(model), ExitStack() as modes:
+    with hold_statistics(model), restoring(model.modules(), "training"):
         for module in model.modules():
-            modes.callback(setattr, module, "training", module.training)
             module.training = module in training
         yield
 

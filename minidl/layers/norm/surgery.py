@@ -15,6 +15,7 @@ from minidl.layers.norm.base import Norm
 from minidl.layers.norm.batch import FrozenBatchNorm, _BatchNorm
 from minidl.layers.norm.registry import SampleShape, build_norm, is_registered
 from minidl.layers.norm.statistics import in_modes
+from minidl.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
 
@@ -41,7 +42,14 @@ def replace_norms(model: Model, name: str, example: Tensor | None = None, **opti
                 if layer in replacements and _activates(replacements[layer]) and type(after) is ReLU:
                     module[i + 1] = Identity().train(after.training)
         for attribute, value in list(vars(module).items()):
-            vars(module)[attribute] = _swapped(value, replacements)
+            if any(isinstance(member, Module) and member in replacements for _, member in leaves(value)):
+                swapped = map_leaves(lambda x: replacements.get(x, x) if isinstance(x, Module) else x, value)
+                if isinstance(value, list):
+                    value[:] = swapped  # others may hold this container too
+                elif isinstance(value, dict):
+                    value.update(swapped)
+                else:
+                    vars(module)[attribute] = swapped
     return model
 
 
@@ -112,20 +120,6 @@ def _successor(old: Module, shape: SampleShape | None, name: str, options: dict[
 
 def _activates(norm: Module) -> bool:
     return getattr(norm, "includes_activation", False)
-
-
-def _swapped(value: Any, replacements: dict[Module, Module]) -> Any:
-    """An attribute's value with its norms replaced, also inside plain containers."""
-    if isinstance(value, Module):
-        return replacements.get(value, value)
-    if isinstance(value, list | dict):
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            value[key] = _swapped(item, replacements)
-    elif isinstance(value, tuple):
-        items = [_swapped(item, replacements) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return getattr(value, "_make", tuple)(items)
-    return value
 
 
 @no_grad()

@@ -1,8 +1,8 @@
-"""Losses. `reduction` is "mean", "sum" or "none"."""
+"""Losses for class labels. `reduction` is "mean", "sum" or "none"."""
 
 from minidl.backend.checks import refuse_where
-from minidl.layers.distances import reduced
 from minidl.layers.module import Module
+from minidl.layers.value_losses import reduced
 from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked

@@ -1,0 +1,161 @@
+"""Losses that compare two tensors of one shape, value by value. `reduction` is "mean", "sum" or "none"."""
+
+from minidl.backend.checks import refuse_where
+from minidl.layers.module import Module
+from minidl.ops.elementwise import softplus, where
+from minidl.tensor import Tensor
+from minidl.tensor.arguments import checked
+from minidl.tensor.dtypes import float_type, widened
+
+
+def _paired(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    if input.shape != target.shape:
+        raise ValueError(
+            f"the input has shape {input.shape} and the target {target.shape}, and broadcasting them would compare "
+            "the wrong pairs. Give them one shape, with squeeze(), view_as() or expand_as()."
+        )
+    input, target = float_type(input, target)
+    return widened(input), widened(target)
+
+
+def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
+    """`weight` may broadcast to the losses, but not the other way."""
+    return losses if weight is None else losses * weight.expand_as(losses)
+
+
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+@checked
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """(input - target)^2"""
+    input, target = _paired(input, target)
+    return reduced((input - target).square(), reduction)
+
+
+@checked
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """|input - target|"""
+    input, target = _paired(input, target)
+    return reduced((input - target).abs(), reduction)
+
+
+@checked
+def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """d^2 / (2 beta) where d = |input - target| is below `beta`, otherwise d - beta / 2."""
+    if beta < 0:
+        raise ValueError(f"beta must be 0 or more, got {beta}")
+    input, target = _paired(input, target)
+    error = input - target
+    return reduced(where(error.abs() < beta, error.square() / (2 * beta or 1), error.abs() - beta / 2), reduction)
+
+
+@checked
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """-weight * (pos_weight * target * log p + (1 - target) * log(1 - p)), with p = sigmoid(input)."""
+    input, target = _paired(input, target)
+    losses = _weighted(target * softplus(-input), pos_weight) + (1 - target) * softplus(input)
+    return reduced(_weighted(losses, weight), reduction)
+
+
+@checked
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """-weight * (target * log p + (1 - target) * log(1 - p)) for probabilities p. Each log is at least -100."""
+    input, target = _paired(input, target)
+    message = "binary_cross_entropy takes probabilities, but got {value}. For logits, use the _with_logits form."
+    refuse_where((input.array < 0) | (input.array > 1), input.array, ValueError, message)
+    log_p, log_q = (where(p == 0, -100, where(p == 0, 1, p).log().clamp(min=-100)) for p in (input, 1 - input))
+    return reduced(_weighted(-target * log_p - (1 - target) * log_q, weight), reduction)
+
+
+@checked
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """target * (log target - input), for log-probabilities `input`. "batchmean" sums and divides by len(input)."""
+    input, target = _paired(input, target)
+    log_of_target = target if log_target else where(target == 0, 1, target).log()  # 0 log 0 is 0
+    losses = (target.exp() if log_target else target) * (log_of_target - input)
+    return losses.sum() / len(input) if reduction == "batchmean" else reduced(losses, reduction)
+
+
+class MSELoss(Module):
+    """`F.mse_loss` as a layer."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        self.reduction = reduction
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return mse_loss(input, target, reduction=self.reduction)
+
+
+class L1Loss(Module):
+    """`F.l1_loss` as a layer."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        self.reduction = reduction
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return l1_loss(input, target, reduction=self.reduction)
+
+
+class SmoothL1Loss(Module):
+    """`F.smooth_l1_loss` as a layer."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        self.reduction, self.beta = reduction, beta
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+class BCELoss(Module):
+    """`F.binary_cross_entropy` as a layer."""
+
+    weight: Tensor | None
+
+    def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
+        self.register_buffer("weight", weight)
+        self.reduction = reduction
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
+
+
+class BCEWithLogitsLoss(Module):
+    """`F.binary_cross_entropy_with_logits` as a layer."""
+
+    weight: Tensor | None
+    pos_weight: Tensor | None
+
+    def __init__(
+        self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
+    ) -> None:
+        self.register_buffer("weight", weight)
+        self.register_buffer("pos_weight", pos_weight)
+        self.reduction = reduction
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )
+
+
+class KLDivLoss(Module):
+    """`F.kl_div` as a layer."""
+
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        self.reduction, self.log_target = reduction, log_target
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
