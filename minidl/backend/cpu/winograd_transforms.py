@@ -139,13 +139,25 @@ def from_tiles(v: Floats, plane: int, first: int, count: int, y: Floats, shape: 
 
 
 @Loop
-def to_filters(part: int, parts: int, w: Floats, steps: Ints, inputs: int, outputs: int, u: Floats, plane: int) -> None:
-    """Transform w, a view (3, 3, C, K) with these byte `steps`, into u (36, C, K)."""
+def to_filters(
+    part: int,
+    parts: int,
+    w: Floats,
+    steps: Ints,
+    inputs: int,
+    outputs: int,
+    u: Floats,
+    plane: int,
+    row: int,
+    strip: int,
+) -> None:
+    """Transform w, a view (3, 3, C, K) with these byte `steps`, into u, which has the other three steps."""
     taps, half_done, vectors = stack_floats(_TILE), stack_floats(_TILE), (outputs + LANES - 1) // LANES
     down, across, next_input, next_output = steps[0] // 4, steps[1] // 4, steps[2] // 4, steps[3] // 4
     start, stop = share_of(inputs * vectors, part, parts)
     for piece in range(start, stop):
         c, k = piece // vectors, piece % vectors * LANES
+        place = k // row * strip + c * row + k % row
         for lane in range(LANES):
             source = at(w, c * next_input + min(k + lane, outputs - 1) * next_output)
             for tap in range(9):
@@ -153,22 +165,32 @@ def to_filters(part: int, parts: int, w: Floats, steps: Ints, inputs: int, outpu
         for j in range(3):
             _times_g(at(taps, j * LANES), 3 * LANES, at(half_done, j * LANES), 3 * LANES)
         for i in range(6):
-            _times_g(at(half_done, 3 * i * LANES), LANES, at(u, 6 * i * plane + piece * LANES), plane)
+            _times_g(at(half_done, 3 * i * LANES), LANES, at(u, 6 * i * plane + place), plane)
 
 
 @Loop
 def from_filters(
-    part: int, parts: int, du: Floats, shares: int, plane: int, inputs: int, outputs: int, dw: Floats
+    part: int,
+    parts: int,
+    du: Floats,
+    shares: int,
+    plane: int,
+    row: int,
+    strip: int,
+    inputs: int,
+    outputs: int,
+    dw: Floats,
 ) -> None:
-    """Add up du (shares, 36, C, K) and transform it back into dw (K, C, 3, 3)."""
+    """Add up the shares of du, each laid out as u is, and transform it back into dw (K, C, 3, 3)."""
     tile, half_done, vectors = stack_floats(_TILE), stack_floats(_TILE), (outputs + LANES - 1) // LANES
     start, stop = share_of(inputs * vectors, part, parts)
     for piece in range(start, stop):
         c, k = piece // vectors, piece % vectors * LANES
+        place = k // row * strip + c * row + k % row
         for i in range(36):
             total = splat(0)
             for share in range(shares):
-                total += load(du, (36 * share + i) * plane + piece * LANES, LANES)
+                total += load(du, (36 * share + i) * plane + place, LANES)
             store(tile, i * LANES, LANES, total)
         for j in range(6):
             _times_gt(at(tile, j * LANES), 6 * LANES, at(half_done, j * LANES), 6 * LANES)
