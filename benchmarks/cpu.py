@@ -71,7 +71,12 @@ CASES = MAIN | {
     "stack-depthwise": stack(64, groups=64),
 }
 # The library, and whether the model and its loss are compiled.
-CONTENDERS = {"minidl": ("minidl", False), "PyTorch": ("torch", False), "torch.compile": ("torch", True)}
+CONTENDERS = {
+    "minidl": ("minidl", False),
+    "compiled": ("minidl", True),
+    "PyTorch": ("torch", False),
+    "torch.compile": ("torch", True),
+}
 
 
 def make_step(case, library_name, compiled):

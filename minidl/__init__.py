@@ -16,6 +16,7 @@ from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
 from minidl.backend.threads import get_num_threads, set_num_threads
+from minidl.compile import compile
 from minidl.ops.composites import (
     addcdiv,
     addcmul,

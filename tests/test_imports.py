@@ -1,6 +1,7 @@
 """Imports run one way, and `import minidl` stays light."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ LEVELS = [
     {"backend", "nesting", "restoring", "specs", "system"},
     {"tensor"},
     {"ops"},
-    {"autograd", "serialization", "cuda"},
+    {"autograd", "compile", "serialization", "cuda"},
     {"layers", "optim"},
     {"compat", "data", "explain", "models"},
     {"training", "utils"},
@@ -25,7 +26,9 @@ LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 
 
 def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -51,3 +54,17 @@ def test_importing_minidl_loads_nothing_heavier_than_numpy():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     packages = {name.partition(".")[0] for name in loaded if not name.startswith(("_", "cython"))}
     assert packages - sys.stdlib_module_names - {"numpy"} == {"minidl"}
+
+
+def test_no_files_import_each_other():
+    paths = {
+        ".".join(p.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): p
+        for p in PACKAGE.rglob("*.py")
+    }
+    needs = {
+        name: {each if each in paths else each.rpartition(".")[0] for each in imported_modules(path)} & paths.keys()
+        for name, path in paths.items()
+        if path != METHODS
+    }
+    order = graphlib.TopologicalSorter({name: others - {name} for name, others in needs.items()}).static_order()
+    assert len(list(order)) == len(paths)  # it raises CycleError, which names the files

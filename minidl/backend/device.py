@@ -35,7 +35,13 @@ class Device(str):
 
 
 CPU, CUDA = Device("cpu"), Device("cuda")
-_ON_THE_HOST = (np.ndarray, np.generic)
+
+
+class Placeholder:
+    """An array without values, with which the compiler finds out what an op does. NumPy's functions accept it."""
+
+
+_ON_THE_HOST = (np.ndarray, np.generic, Placeholder)
 
 
 # Checks that replayed graphs have made on the GPU, and whose verdicts nobody has read yet.
@@ -84,7 +90,7 @@ def explain_full_memory(allocate: Callable[[int], Any]) -> Callable[[int], Any]:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or type(value).__module__.partition(".")[0] == "cupy"
+    return isinstance(value, np.ndarray | Placeholder) or type(value).__module__.partition(".")[0] == "cupy"
 
 
 def device_of(array: Array) -> Device:
@@ -131,6 +137,8 @@ def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
 
 def masked(array: Array, keep: Array) -> Array:
     """where(keep, array, 0) without a branch for each element, which on a ragged mask is several times faster."""
+    if isinstance(array, Placeholder):
+        return np.where(keep, array, 0)  # type: ignore[call-overload]
     return (array.view(f"i{array.itemsize}") * keep).view(array.dtype)  # as integers, since inf * 0 would be NaN
 
 

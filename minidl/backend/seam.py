@@ -97,6 +97,13 @@ def why_not_fast(device: str) -> str | None:
     return None
 
 
+def code_generator(device: str) -> Any:
+    """The module that turns loop nests into a `Program` for the device, or None if its fast kernels are off."""
+    if _reference_only.get() or why_not_fast(device):
+        return None
+    return importlib.import_module(f"minidl.backend.{device}.program")
+
+
 def release_memory() -> bool:
     """Give up the memory that kernels keep for reuse, and say whether any kernel keeps some."""
     for release in memory_releasers:

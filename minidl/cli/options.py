@@ -38,6 +38,7 @@ _GROUPS: dict[str, dict[str, dict[str, Any]]] = {
         "device": {"help": "cpu or cuda"},
         "dtype": {"help": "float16 keeps float32 weights, and is fast only on a GPU"},
         "capture": {"action": argparse.BooleanOptionalAction, "help": "on a GPU, replay each step as a CUDA graph"},
+        "compile": {"action": argparse.BooleanOptionalAction, "help": "fuse the model's ops with minidl.compile"},
     },
 }
 

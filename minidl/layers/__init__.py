@@ -27,6 +27,11 @@ from minidl.layers.module import Module, Parameter
 from minidl.layers.norm import *  # noqa: F403
 from minidl.layers.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from minidl.layers.resizing import Upsample, ZeroPad2d
+from minidl.layers.surgery import fold_batch_norm, replace_norms
 from minidl.layers.value_losses import BCELoss, BCEWithLogitsLoss, KLDivLoss, L1Loss, MSELoss, SmoothL1Loss
 
-__all__ = [name for name in dir() if name[0].isupper() or name in (*norm.__all__, "functional", "init", "utils")]
+__all__ = [
+    name
+    for name in dir()
+    if name[0].isupper() or name in (*norm.__all__, "fold_batch_norm", "replace_norms", "functional", "init", "utils")
+]

@@ -1,37 +1,36 @@
-"""Lets a norm take in the ReLU and 2x2 max pool that follow it in a Sequential, so that one kernel does all three."""
+"""Lets one kernel do a built-in norm and the ReLU and pool after it, in a Sequential that is not compiled."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from minidl.compile import traced
 from minidl.layers.activations import ReLU
 from minidl.layers.module import Module
 from minidl.layers.norm import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
 from minidl.layers.pooling import MaxPool2d
-from minidl.tensor.modes import watchers
 
 _NORMS = (BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm)
 
 
 def fuse(layers: list[Module]) -> Iterator[Callable[[Any], Any]]:
-    """Callables that together do what `layers` do."""
+    """Callables that together call each of `layers`. Only built-in layers without hooks ever see a pending tensor."""
     while layers:
-        layer: Any = layers.pop(0)
-        if any(watcher.wants_plain_ops for watcher in watchers.get()) or not _is_plain(layer, _NORMS):
-            yield layer
-            continue
-        relu = bool(layers) and _is_plain(layers[0], (ReLU,))
-        layers = layers[relu:]
-        pool = bool(layers) and _is_plain(layers[0], (MaxPool2d,)) and _halves(layers[0])
-        layers = layers[pool:]
-        yield partial(layer._normalize, relu=relu, pool=pool)
+        count = int(_is_plain(layers[0], _NORMS))
+        while 0 < count < len(layers) and _is_plain(layers[count], (ReLU, MaxPool2d)):
+            count += 1
+        yield partial(_together, layers[:count]) if count > 1 else layers[0]
+        layers = layers[count or 1 :]
 
 
 def _is_plain(layer: Module, types: tuple[type, ...]) -> bool:
-    """A subclass, a patched `forward` or a hook could tell that the layer was skipped."""
     return type(layer) in types and "forward" not in vars(layer) and not layer._has_hooks()
 
 
-def _halves(pool: Any) -> bool:
-    settings = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
-    return all(setting in (n, (n, n)) for setting, n in zip(settings, (2, 2, 0, 1), strict=True))
+def _together(layers: list[Module], x: Any) -> Any:
+    def in_turn(x: Any) -> Any:
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    return traced(in_turn, [x], {}, generates=False)

@@ -91,7 +91,7 @@ def _(dy: Tensor, index: Index, shapes: list[Shape]) -> Tensor:
 @primitive(kind=Kind.LINEAR)
 def _scatter(x: Array, *, index: Index, shape: Shape) -> Array:
     xp = array_module(x)
-    y = xp.zeros(shape, x.dtype)
+    y = xp.zeros_like(x, order="C", shape=shape)
     if index.arrays:
         xp.add.at(y[index.basic], index.arrays, x)  # an element that was read twice gets both gradients
     else:

@@ -6,9 +6,7 @@ A norm chooses the axes. `weight`, `bias` and given statistics broadcast against
 import math
 
 from minidl.backend.device import Array, array_module
-from minidl.ops.pooling import max_pool
 from minidl.ops.reductions import sum_over
-from minidl.ops.windows import Window
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
 from minidl.tensor.dtypes import widened
@@ -23,11 +21,12 @@ def _standardize(x: Array, *, axes: Shape, eps: float, center: bool, correction:
     mean = sum_over(x, axes=axes) / count
     mean = mean if center else xp.zeros_like(mean)
     y = x - mean
+    residue = (
+        sum_over(y, axes=axes) / count if center else mean
+    )  # what rounding took from a mean that dwarfs the spread
+    var = xp.maximum(sum_over(y * y, axes=axes) - count * residue * residue, 0) / (count - correction)
     if center:
-        residue = sum_over(y, axes=axes) / count  # what rounding took from a mean that dwarfs the spread
-        y -= residue
-        mean += residue
-    var = sum_over(y * y, axes=axes) / (count - correction)
+        y, mean = y - residue, mean + residue
     y /= xp.sqrt(var + eps)
     return y, mean, var
 
@@ -53,17 +52,15 @@ def normalize_over(
     eps: float,
     center: bool = True,
     correction: int = 0,
-    relu: bool = False,
-    pool: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(x - mean) / sqrt(var + eps) * weight + bias, then the mean and variance over `axes`, detached.
 
     var = sum((x - mean)^2) / (M - correction); the mean is 0 unless `center`. `axes` are sorted and not negative, and
-    the statistics keep them with length 1. `relu` and `pool` (2x2 max) let a kernel take in the layers that follow.
+    the statistics keep them with length 1.
     """
     settings = {"axes": axes, "eps": eps, "center": center, "correction": correction}
     y, mean, var = apply(_standardize, [widened(x)], settings)
-    return _finish(y if weight is None else y * weight, bias, x, relu, pool), mean, var
+    return _shifted(y if weight is None else y * weight, bias, x), mean, var
 
 
 @fusable(Kind.ELEMENTWISE)
@@ -75,15 +72,11 @@ def apply_statistics(
     bias: Tensor | None,
     *,
     eps: float,
-    relu: bool = False,
-    pool: bool = False,
 ) -> Tensor:
-    """(x - mean) / sqrt(var + eps) * weight + bias, differentiable in all five. `relu`, `pool`: see above."""
+    """(x - mean) / sqrt(var + eps) * weight + bias, differentiable in all five."""
     scale = (1 if weight is None else weight) / (widened(var) + eps).sqrt()
-    return _finish((widened(x) - mean) * scale, bias, x, relu, pool)
+    return _shifted((widened(x) - mean) * scale, bias, x)
 
 
-def _finish(y: Tensor, bias: Tensor | None, x: Tensor, relu: bool, pool: bool) -> Tensor:
-    y = (y if bias is None else y + bias).to(x.dtype)
-    y = max_pool(y, window=Window(size=(2, 2), stride=(2, 2))) if pool else y
-    return y.relu() if relu else y  # the two commute, and pooling first leaves a quarter to do
+def _shifted(y: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
+    return (y if bias is None else y + bias).to(like.dtype)

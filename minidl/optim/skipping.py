@@ -24,7 +24,7 @@ def _unscale(grads: list[Array], scale: Array) -> Array:
     return ~finite
 
 
-@write_op(reads=1)
+@write_op(reads=1, has_result=True)
 def unscale(scale: Array, *grads: Array) -> Array:
     """Divide `grads` by `scale` in place, and return whether any of them holds inf or NaN."""
     return _unscale(list(grads), scale)

@@ -19,9 +19,9 @@ class Write(Op):
 
     is_differentiable = False
 
-    def __init__(self, forward: Callable[..., Any], reads: int) -> None:
+    def __init__(self, forward: Callable[..., Any], reads: int, has_result: bool = False) -> None:
         super().__init__(forward, Kind.WRITE)
-        self.reads = reads
+        self.reads, self.has_result = reads, has_result
 
     def __call__(self, *inputs: Any, **settings: Any) -> Tensor:
         return apply(self, inputs, settings)[0]
@@ -34,15 +34,15 @@ class Write(Op):
         for target in targets:
             prepare_write(target)
         result = self.write(arrays, settings)
-        return [targets[0] if result is None else Tensor(result)]
+        return [Tensor(result) if self.has_result else targets[0]]
 
     def write(self, arrays: list[Array], settings: Settings) -> Array | None:
         return self.forward(*arrays, **settings)
 
 
-def write_op(reads: int) -> Callable[[Callable[..., Any]], Write]:
+def write_op(reads: int, has_result: bool = False) -> Callable[[Callable[..., Any]], Write]:
     """Declare a `Write`."""
-    return lambda forward: Write(forward, reads)
+    return lambda forward: Write(forward, reads, has_result)
 
 
 def prepare_write(tensor: Tensor) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minidl import serialization
+from minidl.compile import traced
 from minidl.data import Split, load
 from minidl.data.splits import HeldOut, class_name
 from minidl.layers import Module
@@ -40,7 +41,7 @@ class Classifier:
     def scores(self, x: Tensor) -> Tensor:
         """The model's output (N, classes) for scaled images, in whatever mode the model is in."""
         with autocast(self.settings.dtype == "float16"):
-            scores = self.model(x)
+            scores = traced(self.model, [x], {}) if self.settings.compile else self.model(x)
         wanted, got = (len(x), len(self.classes)), getattr(scores, "shape", type(scores).__name__)
         if got != wanted:
             raise ValueError(

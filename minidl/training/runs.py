@@ -166,7 +166,7 @@ def _saved_settings(folder: Path) -> Settings | None:
 def _newest_run(given: dict[str, Any]) -> Path | None:
     """The run that this very command started, or else the newest that agrees with the options given."""
     candidates, asked = [], Settings(**given)
-    binding = {name: value for name, value in given.items() if name not in ("device", "capture")}
+    binding = {name: value for name, value in given.items() if name not in ("device", "capture", "compile")}
     for path in _RUNS.glob(f"*/{_SETTINGS}"):
         saved = _saved_settings(path.parent)
         if saved and replace(saved, **binding) == saved:

@@ -45,6 +45,7 @@ class Settings:
     device: str = "cpu"
     dtype: str = "float32"
     capture: bool = True
+    compile: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", Device(self.device).type)
@@ -99,7 +100,7 @@ class Settings:
         return [
             f"--{field.name.replace('_', '-')} {getattr(self, field.name)}, not {getattr(other, field.name)}"
             for field in fields(self)
-            if field.name not in ("data", "device", "capture")
+            if field.name not in ("data", "device", "capture", "compile")
             and self._comparable_value(field.name) != other._comparable_value(field.name)
         ]
 

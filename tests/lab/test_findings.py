@@ -22,7 +22,8 @@ def run_small(name, out, monkeypatch):
 def test_small_batches(tmp_path, monkeypatch, capsys):
     errors = run_small("small_batches", tmp_path, monkeypatch)["results"]["mlp"]
     assert errors.shape == (2, 2, 1)
-    assert np.all((errors > 2) & (errors < 60))  # guessing would give 90
+    assert np.all((errors > 20) & (errors < 85))  # a few steps are better than guessing, which gives 90
+    assert errors[0, 1, 0] < errors[0, 0, 0] - 10  # the finding: with batches of 2, group norm is far ahead
     assert f"mlp  group norm  batch size  2  {errors[0, 1, 0]:4.1f}" in capsys.readouterr().out
 
 

@@ -135,6 +135,7 @@ def _shaped_like(vectors: Sequence[np.ndarray | None], gradients: Sequence[np.nd
 
 
 @fast("normalize_over", "cpu", _plan_for)
+@fast("normalize_over_and_more", "cpu", _plan_for)
 def _normalize(x: np.ndarray, weight: Any, bias: Any, *, axes: Shape, **settings: Any) -> tuple[Any, Any]:
     mean, var = np.empty([2, *[1 if axis in axes else length for axis, length in enumerate(x.shape)]], np.float32)
     plan = _plan_for(x, weight, bias, axes=axes, **settings)
@@ -148,6 +149,7 @@ def _normalize(x: np.ndarray, weight: Any, bias: Any, *, axes: Shape, **settings
 
 
 @fast("apply_statistics", "cpu", _plan_for)
+@fast("apply_statistics_and_more", "cpu", _plan_for)
 def _apply_statistics(x: np.ndarray, mean: Any, var: Any, weight: Any, bias: Any, **settings: Any) -> tuple[Any, Any]:
     plan = _plan_for(x, mean, var, weight, bias, **settings)
     y, gradients = _run_norm(plan, x, (weight, bias), (row_major(mean), row_major(var)), given=True, **settings)

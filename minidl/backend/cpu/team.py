@@ -31,6 +31,7 @@ _yield_cpu = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" e
 _POST = [struct.Struct(f"{2 + count}q").pack_into for count in range(_MOST_ARGUMENTS + 1)]
 _HEADER = object.__basicsize__
 _word_at = ctypes.c_int64.from_address
+_POINTER = ctypes.POINTER(ctypes.c_int64)
 _I64 = ir.IntType(64)
 
 
@@ -147,6 +148,29 @@ def run(loop: Loop, parts: int, *arguments: np.ndarray | int | None) -> None:
             team.wake(parts - 1)
         _POST[len(words)](team.board, 8 * _FUNCTION, loop.address, parts, *words)
         _work.compiled.ctypes(team.board, parts)
+
+
+@Loop
+def _work_in_turn(board: Ints, work: int, table: Ints, table_address: int, arrays: int) -> None:
+    start = 0
+    while table[start]:
+        board[_FUNCTION], board[_PARTS] = table[start + 1], table[start + 2]
+        board[_ARGUMENTS], board[_ARGUMENTS + 1] = arrays, table_address + 8 * (start + 3)
+        if table[start + 2] == 1:
+            _call_part(board, 0)
+        else:
+            call(work, (board, table[start + 2]))
+        start += table[start]
+
+
+def run_in_turn(table: np.ndarray, arrays: np.ndarray, most_parts: int) -> None:
+    """Run generated kernels, one after another. `program.py` describes the table."""
+    team = _Team() if _team.in_use.locked() else _team
+    with team.in_use:
+        if most_parts > 1 and team is _team:
+            team.wake(most_parts - 1)
+        start = ctypes.cast(address_of(table), _POINTER)
+        _work_in_turn.compiled.ctypes(team.board, _work.address, start, address_of(table), address_of(arrays))
 
 
 @inline

@@ -33,10 +33,13 @@ def pack_width(dtype: np.dtype, length: int) -> int:
     return 1 if length % width else width
 
 
-def source(file: str, dtype: np.dtype, width: int, pool: int) -> str:
-    folder = Path(__file__).parent
+def preamble(dtype: np.dtype, width: int, pool: int) -> str:
     definitions = f"struct Half;\ntypedef {_C_TYPES[dtype]} T;\nconstexpr int V = {width}, POOL = {pool};\n"
-    return definitions + (folder / "common.cuh").read_text() + (folder / f"{file}.cu").read_text()
+    return definitions + Path(__file__).with_name("common.cuh").read_text()
+
+
+def source(file: str, dtype: np.dtype, width: int, pool: int) -> str:
+    return preamble(dtype, width, pool) + Path(__file__).with_name(f"{file}.cu").read_text()
 
 
 @functools.cache

@@ -122,6 +122,7 @@ def _can_normalize(x: Array, *vectors: Array | None, axes: Sequence[int], correc
 
 
 @fast("normalize_over", "cuda", _can_normalize)
+@fast("normalize_over_and_more", "cuda", _can_normalize)
 def normalize(
     x: Array,
     weight: Array | None,
@@ -149,6 +150,7 @@ def normalize(
 
 
 @fast("apply_statistics", "cuda", _accepts)
+@fast("apply_statistics_and_more", "cuda", _accepts)
 def apply_statistics(
     x: Array,
     mean: Array,

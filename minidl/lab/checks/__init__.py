@@ -10,7 +10,7 @@ from itertools import groupby
 import numpy as np
 
 from minidl.lab.borrowing import kept_random_state
-from minidl.lab.checks import derivatives, inputs, properties, state
+from minidl.lab.checks import compiled, derivatives, inputs, properties, state
 from minidl.lab.checks.specimen import MODES, Finding, Result, Specimen, describe, output
 from minidl.tensor.modes import enable_grad
 
@@ -27,6 +27,7 @@ _CHECKS: dict[str, Callable[[Specimen], Result]] = {
     "parameters": state.parameters_are_registered,
     **_in_both_modes("first derivative", derivatives.first_derivative),
     **_in_both_modes("second derivative", derivatives.second_derivative),
+    **_in_both_modes("compiled", compiled.agreement),
     "constant input": inputs.constant,
     "large mean": inputs.large_mean,
     "checkpoint": state.checkpoint,
@@ -38,6 +39,7 @@ _CHECKS: dict[str, Callable[[Specimen], Result]] = {
     "train/eval gap": properties.train_eval_gap,
     **_in_both_modes("batch of 1", inputs.single_sample),
     "time and memory": properties.cost,
+    "time, compiled": compiled.cost,
 }
 
 

@@ -58,14 +58,19 @@ def train_eval_gap(specimen: Specimen) -> Result:
 
 def cost(specimen: Specimen) -> Result:
     """Forward and backward, beside batch norm on the same input."""
-    x = specimen.batch()
     norms = specimen.new().train(), Specimen("batch", specimen.shape).new()
-    seconds, baseline_seconds = np.min([[_seconds(norm, x) for norm in norms] for _ in range(_TIMED_STEPS)], axis=0)
-    memory, baseline_memory = (_peak_bytes(norm, x) for norm in norms)
+    seconds, baseline_seconds = fastest_seconds(norms[0], specimen)
+    memory, baseline_memory = (_peak_bytes(norm, specimen.batch()) for norm in norms)
     return "property", (
         f"{1e3 * seconds:.2f} ms ({seconds / baseline_seconds:.1f}x batch norm); "
         f"peak of {memory / 2**20:.2f} MiB ({memory / baseline_memory:.1f}x batch norm, both on the reference kernels)"
     )
+
+
+def fastest_seconds(norm: Module, specimen: Specimen) -> tuple[float, float]:
+    """The best times of `norm` and of batch norm, which take turns."""
+    x, norms = specimen.batch(), (norm, Specimen("batch", specimen.shape).new())
+    return tuple(np.min([[_seconds(each, x) for each in norms] for _ in range(_TIMED_STEPS)], axis=0))
 
 
 def _seconds(norm: Module, batch: np.ndarray) -> float:

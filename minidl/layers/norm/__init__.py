@@ -12,9 +12,6 @@ from minidl.layers.norm.local_response import LocalResponseNorm
 from minidl.layers.norm.registry import make_norm, norm_names, register_norm
 from minidl.layers.norm.renorm import BatchRenorm
 from minidl.layers.norm.statistics import hold_statistics, recalibrate_statistics
-
-# This one needs Sequential, which in turn needs the layers above.
-from minidl.layers.norm.surgery import fold_batch_norm, replace_norms
 from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.weights import remove_parametrizations, spectral_norm, weight_norm, weight_standardization
@@ -38,14 +35,12 @@ __all__ = [
     "RMSNorm",
     "SwitchableNorm",
     "SyncBatchNorm",
-    "fold_batch_norm",
     "hold_statistics",
     "make_norm",
     "norm_names",
     "recalibrate_statistics",
     "register_norm",
     "remove_parametrizations",
-    "replace_norms",
     "spectral_norm",
     "weight_norm",
     "weight_standardization",

@@ -101,10 +101,7 @@ class Norm(Module):
 
 
 class AffineNorm(Norm):
-    """A norm with a learned scale `weight` and shift `bias`, if `affine`.
-
-    A subclass writes `forward`, or `_normalize`, whose `relu` and `pool` let Sequential fuse the layers that follow.
-    """
+    """A norm with a learned scale `weight` and shift `bias`, if `affine`."""
 
     def __init__(self, shape: int | Shape, affine: bool = True, bias: bool = True) -> None:
         if affine not in (True, False):
@@ -116,12 +113,6 @@ class AffineNorm(Norm):
         for parameter, start in ((self.weight, 1), (self.bias, 0)):
             if parameter is not None:
                 parameter.data.fill_(start)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._normalize(x, relu=False, pool=False)
-
-    def _normalize(self, x: Tensor, **then: Any) -> Tensor:
-        raise NotImplementedError
 
     def _scale_and_shift(self, y: Tensor) -> Tensor:
         if self.weight is None:

@@ -37,11 +37,11 @@ def batch_norm(
 
 
 def _with_batch_statistics(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **then: Any
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     weight, bias = per_channel(x, weight, bias)
     count = batch_count(x)
-    return *normalize_over(x, weight, bias, axes=batch_axes(x), eps=eps, **then), count
+    return *normalize_over(x, weight, bias, axes=batch_axes(x), eps=eps), count
 
 
 def with_statistics(
@@ -51,11 +51,10 @@ def with_statistics(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    **then: Any,
 ) -> Tensor:
     if mean is None or var is None:
         raise ValueError("this norm needs running_mean and running_var, or else to be told to use the input's own")
-    return apply_statistics(x, *read_running(x, mean, var), *per_channel(x, weight, bias), eps=eps, **then)
+    return apply_statistics(x, *read_running(x, mean, var), *per_channel(x, weight, bias), eps=eps)
 
 
 def check_running(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None) -> None:
@@ -89,15 +88,15 @@ class _BatchNorm(RunningNorm):
         self.num_features = num_features
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
-    def _normalize(self, x: Tensor, **then: Any) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         check_channels(type(self).__name__, x, self.num_features, self._ranks)
         if self._uses_input_statistics():
-            return self._normalize_by_input(x, **then)
-        return with_statistics(x, self.running_mean, self.running_var, self.weight, self.bias, self.eps, **then)
+            return self._normalize_by_input(x)
+        return with_statistics(x, self.running_mean, self.running_var, self.weight, self.bias, self.eps)
 
-    def _normalize_by_input(self, x: Tensor, **then: Any) -> Tensor:
+    def _normalize_by_input(self, x: Tensor) -> Tensor:
         """The step in which batch norm's relatives differ from it."""
-        y, mean, var, count = _with_batch_statistics(x, self.weight, self.bias, self.eps, **then)
+        y, mean, var, count = _with_batch_statistics(x, self.weight, self.bias, self.eps)
         self._track(mean, var, count)
         return y
 

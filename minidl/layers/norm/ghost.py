@@ -1,7 +1,5 @@
 """Ghost batch normalization (arXiv:1705.08741)."""
 
-from typing import Any
-
 from minidl.layers.norm.base import check_number, per_channel
 from minidl.layers.norm.batch import _BatchNorm, batch_count
 from minidl.ops.normalization import normalize_over
@@ -29,7 +27,7 @@ class GhostBatchNorm(_BatchNorm):
         check_number("ghost_size", ghost_size, least=1, whole=True)
         self.ghost_size = ghost_size
 
-    def _normalize_by_input(self, x: Tensor, **then: Any) -> Tensor:
+    def _normalize_by_input(self, x: Tensor) -> Tensor:
         if len(x) <= self.ghost_size:
             return super()._normalize_by_input(x)
         leftover = len(x) % self.ghost_size

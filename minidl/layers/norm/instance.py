@@ -1,7 +1,6 @@
 """Instance normalization (arXiv:1607.08022)."""
 
 import math
-from typing import Any
 
 from minidl.layers.norm.base import has_maps, map_axes, per_channel
 from minidl.layers.norm.batch import _BatchNorm, check_running, with_statistics
@@ -36,7 +35,7 @@ def instance_norm(
 
 
 def _instance_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **then: Any
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     weight, bias = per_channel(x, weight, bias)
     if not has_maps(x):
@@ -44,7 +43,7 @@ def _instance_norm(
             f"instance norm cannot take shape {x.shape}: one value per channel has no spread to normalize. "
             "Use GroupNorm or LayerNorm here."
         )
-    return *normalize_over(x, weight, bias, axes=map_axes(x), eps=eps, **then), math.prod(x.shape[2:])
+    return *normalize_over(x, weight, bias, axes=map_axes(x), eps=eps), math.prod(x.shape[2:])
 
 
 class _InstanceNorm(_BatchNorm):
@@ -61,8 +60,8 @@ class _InstanceNorm(_BatchNorm):
     def _batch_counter(self) -> Tensor | None:
         return self.num_batches_tracked if self.momentum is None else None  # PyTorch's instance norm does not count
 
-    def _normalize_by_input(self, x: Tensor, **then: Any) -> Tensor:
-        y, mean, var, count = _instance_norm(x, self.weight, self.bias, self.eps, **then)
+    def _normalize_by_input(self, x: Tensor) -> Tensor:
+        y, mean, var, count = _instance_norm(x, self.weight, self.bias, self.eps)
         if self.track_running_stats:
             self._track(mean.mean(0), var.mean(0), count)
         return y

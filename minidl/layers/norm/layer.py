@@ -1,7 +1,6 @@
 """Norms over the last axes: layer normalization (arXiv:1607.06450) and RMS normalization (arXiv:1910.07467)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,26 +18,18 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """(x - mean) / sqrt(var + eps) * weight + bias over the last axes. Those, weight and bias have one shape."""
-    return _layer_norm(input, shape_of([normalized_shape]), weight, bias, eps)
+    check_last_axes("layer norm", input, shape := shape_of([normalized_shape]), weight, bias)
+    return normalize_over(input, weight, bias, axes=_last_axes(input, shape), eps=eps)[0]
 
 
 def rms_norm(
     input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight over the last axes. eps defaults to the precision of the arithmetic."""
-    return _rms_norm(input, shape_of([normalized_shape]), weight, eps)
-
-
-def _layer_norm(x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float, **then: Any) -> Tensor:
-    check_last_axes("layer norm", x, shape, weight, bias)
-    return normalize_over(x, weight, bias, axes=_last_axes(x, shape), eps=eps, **then)[0]
-
-
-def _rms_norm(x: Tensor, shape: Shape, weight: Tensor | None, eps: float | None, **then: Any) -> Tensor:
-    check_last_axes("RMS norm", x, shape, weight)
+    check_last_axes("RMS norm", input, shape := shape_of([normalized_shape]), weight)
     if eps is None:
-        eps = float(np.finfo(np.promote_types(x.dtype, np.float32)).eps)
-    return normalize_over(x, weight, None, axes=_last_axes(x, shape), eps=eps, center=False, **then)[0]
+        eps = float(np.finfo(np.promote_types(input.dtype, np.float32)).eps)
+    return normalize_over(input, weight, None, axes=_last_axes(input, shape), eps=eps, center=False)[0]
 
 
 def _last_axes(x: Tensor, shape: Shape) -> Shape:
@@ -59,8 +50,8 @@ class LayerNorm(AffineNorm):
         self.elementwise_affine = elementwise_affine
         super().__init__(self.normalized_shape, elementwise_affine, bias)
 
-    def _normalize(self, x: Tensor, **then: Any) -> Tensor:
-        return _layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps, **then)
+    def forward(self, x: Tensor) -> Tensor:
+        return layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(AffineNorm):
@@ -73,5 +64,5 @@ class RMSNorm(AffineNorm):
         self.elementwise_affine = elementwise_affine
         super().__init__(self.normalized_shape, elementwise_affine, bias=False)
 
-    def _normalize(self, x: Tensor, **then: Any) -> Tensor:
-        return _rms_norm(x, self.normalized_shape, self.weight, self.eps, **then)
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)

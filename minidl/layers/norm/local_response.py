@@ -23,7 +23,9 @@ def divide_by_neighbours(
     check_precision(input)
     x = widened(input)
     base = k + scale * _sum_of_neighbours(x * x, before, after)
-    return (x * base**-power).to(input.dtype), base
+    is_positive = k > 0 and scale >= 0
+    factor = (-power * base.log()).exp() if is_positive else base**-power  # the gradient of exp needs no second power
+    return (x * factor).to(input.dtype), base
 
 
 def _sum_of_neighbours(x: Tensor, before: int, after: int) -> Tensor:

@@ -1,7 +1,5 @@
 """Batch renormalization (arXiv:1702.03275)."""
 
-from typing import Any
-
 from minidl.layers.norm.base import batch_axes, check_number, per_channel
 from minidl.layers.norm.batch import _BatchNorm, batch_count
 from minidl.ops.normalization import normalize_over
@@ -38,7 +36,7 @@ class BatchRenorm(_BatchNorm):
         check_number("warmup_steps", warmup_steps, least=0, whole=True)
         self.r_max, self.d_max, self.warmup_steps = r_max, d_max, warmup_steps
 
-    def _normalize_by_input(self, x: Tensor, **then: Any) -> Tensor:
+    def _normalize_by_input(self, x: Tensor) -> Tensor:
         if self.running_var is None:  # nothing to correct toward
             return super()._normalize_by_input(x)
         running_mean, running_var = per_channel(x, self.running_mean, self.running_var)

@@ -82,7 +82,7 @@ def update_running(
     if momentum is None and batches is None:
         raise ValueError("momentum=None needs a count of batches, which only a layer keeps; pass a number")
     if running_mean is None:  # the norm keeps only a variance
-        running_mean = running_var.new_zeros(running_var.shape)
+        running_mean = running_var.clone()
     counter = [] if batches is None else [batches]
     _move_averages(mean, var, running_mean, running_var, *counter, momentum=momentum, var_scale=var_scale)
 

@@ -27,9 +27,9 @@ class SyncBatchNorm(_BatchNorm):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def _normalize(self, x: Tensor, **then: Any) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if self.comm is None or not self.training:
-            return super()._normalize(x, **then)
+            return super().forward(x)
         check_channels(type(self).__name__, x, self.num_features)
         axes, count = (0, *range(2, x.ndim)), self.comm.allreduce(x.numel() // self.num_features)
         if count < 2:
@@ -46,4 +46,4 @@ class SyncBatchNorm(_BatchNorm):
             running = self.running_mean, self.running_var, self.num_batches_tracked
             update_running(*running, shift + mean, var, momentum=self.momentum, var_scale=count / (count - 1))
         weight, bias = per_channel(x, self.weight, self.bias)
-        return apply_statistics(shifted, mean, var, weight, bias, eps=self.eps, **then).to(x.dtype)
+        return apply_statistics(shifted, mean, var, weight, bias, eps=self.eps).to(x.dtype)

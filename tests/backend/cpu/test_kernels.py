@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import minidl
 from minidl.backend import seam
+from minidl.compile.patterns import apply_statistics_and_more, normalize_over_and_more
 from minidl.layers import functional as F
-from minidl.ops.normalization import apply_statistics, normalize_over
+from minidl.ops.normalization import normalize_over
 
 pytestmark = pytest.mark.skipif(bool(seam.why_not_fast("cpu")), reason=str(seam.why_not_fast("cpu")))
 
@@ -173,7 +174,10 @@ def test_normalize(kind, n, c, size, parameters, center, unbiased, relu, pool, l
     options = {"axes": axes, "eps": 1e-3, "center": center, "correction": int(unbiased), "relu": relu, "pool": pool}
     shapes = [x_shape] + [affine_shape] * parameters
     check(
-        "normalize_over", lambda x, weight=None, bias=None: normalize_over(x, weight, bias, **options), shapes, layout
+        "normalize_over_and_more",
+        lambda x, weight=None, bias=None: normalize_over_and_more(x, weight, bias, **options),
+        shapes,
+        layout,
     )
 
 
@@ -198,7 +202,12 @@ def test_a_large_mean_or_an_outlier_costs_no_accuracy(axes):
 def test_apply_statistics(n, c, size, relu, pool, layout):
     vector = (c, 1, 1)
     arrays = [(n, c, *size), vector, np.random.default_rng(9).uniform(0.5, 2, vector), vector, vector]
-    check("apply_statistics", lambda *x: apply_statistics(*x, eps=1e-5, relu=relu, pool=pool), arrays, layout)
+    check(
+        "apply_statistics_and_more",
+        lambda *x: apply_statistics_and_more(*x, eps=1e-5, relu=relu, pool=pool),
+        arrays,
+        layout,
+    )
 
 
 @pytest.mark.parametrize("layout", ["row-major", "channels-last"])

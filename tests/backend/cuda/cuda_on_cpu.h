@@ -10,8 +10,13 @@
 
 #define MATH(name) \
   inline float name(float x) { return __builtin_##name##f(x); } \
+  inline float name##f(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
-MATH(sqrt) MATH(exp) MATH(log) MATH(expm1) MATH(log1p)
+MATH(sqrt) MATH(exp) MATH(log) MATH(expm1) MATH(log1p) MATH(sin) MATH(cos) MATH(tan) MATH(sinh) MATH(cosh) MATH(tanh)
+MATH(erf) MATH(atan) MATH(asinh) MATH(fabs) MATH(floor) MATH(ceil) MATH(rint)
+inline float powf(float x, float y) { return __builtin_powf(x, y); }
+inline double pow(double x, double y) { return __builtin_pow(x, y); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline bool isfinite(double x) { return __builtin_isfinite(x); }

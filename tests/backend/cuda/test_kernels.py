@@ -6,9 +6,10 @@ import pytest
 import minidl
 from minidl import optim
 from minidl.backend import seam
+from minidl.compile.patterns import apply_statistics_and_more, normalize_over_and_more
 from minidl.layers import functional as F
 from minidl.layers.norm.running import update_running
-from minidl.ops.normalization import apply_statistics, normalize_over
+from minidl.ops.normalization import normalize_over
 from tests.backend.cuda import emulator
 
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
@@ -77,8 +78,10 @@ NORMS = {  # x, axes, the weight's shape, settings
 def test_normalize(shape, axes, affine, settings, dtype, used):
     real = np.promote_types(dtype, np.float32)
     weight, bias = (None if affine is None else draw(affine, real, seed) for seed in (1, 2))
-    compare(lambda *t: normalize_over(*t, axes=axes, eps=1e-3, **settings), draw(shape, dtype) + 2, weight, bias)
-    assert "normalize_over" in used
+    compare(
+        lambda *t: normalize_over_and_more(*t, axes=axes, eps=1e-3, **settings), draw(shape, dtype) + 2, weight, bias
+    )
+    assert "normalize_over_and_more" in used
 
 
 @pytest.mark.parametrize("outlier", [0, 1e3])
@@ -94,7 +97,7 @@ def test_a_large_mean_or_a_wild_first_value_costs_no_precision(outlier, used):
 def test_ties_and_nan_pass_through_a_fused_norm_as_through_the_layers(used):
     x = draw((2, 4, 4, 4), "float32").round()
     x[0, 1, 2, 3] = np.nan
-    compare(lambda x: normalize_over(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x)
+    compare(lambda x: normalize_over_and_more(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x)
 
 
 @each_dtype
@@ -105,9 +108,9 @@ def test_ties_and_nan_pass_through_a_fused_norm_as_through_the_layers(used):
 def test_apply_statistics(shape, given, settings, dtype, used):
     mean, spread, weight, bias = (draw(given, np.promote_types(dtype, np.float32), seed) for seed in range(1, 5))
     x = draw(shape, dtype)
-    compare(lambda *t: apply_statistics(*t, eps=0.1, **settings), x, mean, spread**2, weight, bias)
-    compare(lambda *t: apply_statistics(*t, eps=0.1, **settings), x, mean, spread**2, None, None)
-    assert "apply_statistics" in used
+    compare(lambda *t: apply_statistics_and_more(*t, eps=0.1, **settings), x, mean, spread**2, weight, bias)
+    compare(lambda *t: apply_statistics_and_more(*t, eps=0.1, **settings), x, mean, spread**2, None, None)
+    assert "apply_statistics_and_more" in used
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
