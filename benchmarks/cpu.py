@@ -8,9 +8,11 @@ of the two counts. Each contender has its own process, and they take turns.
 
 import argparse
 import importlib
+import math
 import platform
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -55,6 +57,9 @@ MAIN = {
     "cnn-own-l1": written(variants.own_l1_norm),
     "resnet20": workload("resnet20"),
     "mlp": workload("mlp"),
+    "gpt": Case(lambda lib: variants.transformer(lib, variants.built_in_layer_norm, text=True), (12, 64)),
+    "vit": Case(lambda lib: variants.transformer(lib, variants.built_in_layer_norm, text=False), FEATURE_MAPS),
+    "vit-own-dyt": Case(lambda lib: variants.transformer(lib, variants.own_dyt, text=False), FEATURE_MAPS),
 }
 CASES = MAIN | {
     "resnet9": workload("resnet9"),
@@ -70,6 +75,7 @@ CASES = MAIN | {
     "stack-stride-2": stack(64, stride=2),
     "stack-depthwise": stack(64, groups=64),
 }
+NORMS = {name: swapped(lambda nn, shape, name=name: nn.make_norm(name, shape)) for name in minidl.nn.norm_names()}
 # The library, and whether the model and its loss are compiled.
 CONTENDERS = {
     "minidl": ("minidl", False),
@@ -87,9 +93,12 @@ def make_step(case, library_name, compiled):
         lib.tensor(rng.standard_normal(case.shape, np.float32)),
         lib.tensor(rng.integers(0, 10, case.shape[0])),
     )
+    if len(case.shape) == 2:  # characters, each with the next one as its label
+        images, labels = (lib.tensor(rng.integers(0, 65, shape)) for shape in (case.shape, math.prod(case.shape)))
     if lib is not minidl:
         lib.set_num_threads(minidl.get_num_threads())
-        model, images = (each.to(memory_format=lib.channels_last) for each in (model, images))
+        if images.ndim == 4:
+            model, images = (each.to(memory_format=lib.channels_last) for each in (model, images))
         options = {"fused": True}
     optimizer = lib.optim.Adam(model.parameters(), lr=1e-3, **options)
 
@@ -143,6 +152,18 @@ def measure(name, contenders, rounds):
     return {label: statistics.median(each) for label, each in times.items()}
 
 
+def compare_norms(rounds):
+    """The compiled step of `cnn` with each built-in norm. They take turns in this process."""
+    steps, times = {name: make_step(case, "minidl", True) for name, case in NORMS.items()}, defaultdict(list)
+    for _ in range(2 * rounds):
+        for name, step in steps.items():
+            times[name] += [seconds(step) for _ in range(4)][1:]
+    print("\n| compiled cnn with | ms | over batch |\n|---|--:|--:|")
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    for name, median in medians.items():
+        print(f"| {name} | {1e3 * median:.1f} | {median / medians['batch']:.2f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(CASES))
@@ -156,14 +177,16 @@ def main():
         parser.error(f"there is no row {unknown.pop()}")
 
     labels = [label for label, (library, _) in CONTENDERS.items() if library == "minidl" or not options.alone]
-    print(f"{platform.machine()}, {minidl.get_num_threads()} threads\n")
-    print(f"| step | {' | '.join(f'{label}, ms' for label in labels)} | over the fastest PyTorch |")
-    print(f"|---|{'--:|' * (len(labels) + 1)}")
+    print(f"{platform.machine()}, {minidl.get_num_threads()} threads. Ratios are to the faster PyTorch.\n")
+    print(f"| step | {' | '.join(f'{label}, ms' for label in labels)} | plain ratio | compiled ratio |")
+    print(f"|---|{'--:|' * (len(labels) + 2)}")
     for name in options.rows or (CASES if options.all else MAIN):
         times = measure(name, labels, options.rounds)
         peers = [time for label, time in times.items() if CONTENDERS[label][0] == "torch"]
-        ratio = f"{times['minidl'] / min(peers):.2f}" if peers else ""
+        ratio = " | ".join(f"{times[label] / min(peers):.2f}" if peers else "" for label in ("minidl", "compiled"))
         print(f"| {name} | {' | '.join(f'{1e3 * each:.4g}' for each in times.values())} | {ratio} |", flush=True)
+    if not options.rows:
+        compare_norms(options.rounds)
 
 
 if __name__ == "__main__":

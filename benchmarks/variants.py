@@ -81,3 +81,54 @@ def stack(lib, width, size=3, stride=1, groups=1):
     for _ in range(3):
         layers += [nn.Conv2d(width, width, size, stride, size // 2, groups=groups), nn.ReLU()]
     return nn.Sequential(*layers, nn.AvgPool2d(32 // stride**3), nn.Flatten(), nn.Linear(width, 10))
+
+
+def own_dyt(lib, width):
+    class OwnDyT(lib.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = lib.nn.Parameter(lib.ones(width)), lib.nn.Parameter(lib.zeros(width))
+            self.alpha = lib.nn.Parameter(lib.full((1,), 0.5))
+
+        def forward(self, x):
+            return lib.tanh(self.alpha * x) * self.weight + self.bias
+
+    return OwnDyT()
+
+
+def built_in_layer_norm(lib, width):
+    return lib.nn.LayerNorm(width)
+
+
+def transformer(lib, norm, text):
+    """Four blocks of width 128 on 64 tokens: a causal model of 65 characters, or a classifier of 32x32 images."""
+    nn, F = lib.nn, lib.nn.functional
+
+    class Block(nn.Module):
+        def __init__(self, width=128):
+            super().__init__()
+            self.norm1, self.norm2 = norm(lib, width), norm(lib, width)
+            self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+            self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+        def forward(self, x):
+            n, t, c = x.shape
+            q, k, v = (part.view(n, t, 4, c // 4).transpose(1, 2) for part in self.qkv(self.norm1(x)).split(c, dim=2))
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=text)
+            x = x + self.out(y.transpose(1, 2).reshape(n, t, c))
+            return x + self.mlp(self.norm2(x))
+
+    class Transformer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(65, 128) if text else nn.Conv2d(3, 128, 4, 4)
+            self.position = nn.Parameter(0.02 * lib.randn(1, 64, 128))
+            self.blocks = nn.Sequential(*(Block() for _ in range(4)), norm(lib, 128))
+            self.head = nn.Linear(128, 65 if text else 10)
+
+        def forward(self, x):
+            x = self.embed(x) if text else self.embed(x).flatten(2).transpose(1, 2)
+            x = self.blocks(x + self.position)
+            return self.head(x.flatten(0, 1) if text else x.mean(1))
+
+    return Transformer()

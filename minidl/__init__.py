@@ -11,7 +11,7 @@ from numpy import finfo
 import minidl.tensor.methods as _methods  # first, because everything else uses Tensor's methods
 
 # isort: split
-from minidl import autograd, cuda, layers, optim
+from minidl import autograd, cuda, layers, linalg, optim
 from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
@@ -79,8 +79,11 @@ from minidl.ops.creation import (
 from minidl.ops.elementwise import (
     abs,
     add,
+    asinh,
+    atan,
     clamp,
     cos,
+    cosh,
     div,
     erf,
     exp,
@@ -97,12 +100,15 @@ from minidl.ops.elementwise import (
     rsqrt,
     sigmoid,
     sin,
+    sinh,
     sqrt,
     square,
     sub,
     tanh,
     where,
 )
+from minidl.ops.elementwise import asinh as arcsinh
+from minidl.ops.elementwise import atan as arctan
 from minidl.ops.elementwise import clamp as clip
 from minidl.ops.indexing import gather, index_add, scatter, scatter_add
 from minidl.ops.matrices import bmm, diag, einsum, mm, outer, t, trace, triu

@@ -7,12 +7,13 @@ from typing import Any
 
 from minidl import layers as nn
 from minidl.backend.random import default_generator, host_stream
-from minidl.ops.creation import zeros
+from minidl.layers.norm.base import check_number
+from minidl.ops.creation import randn, zeros
 from minidl.specs import build, load_from_file, parse_spec
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
 
-MakeNorm = Callable[[Shape], nn.Module]
+MakeNorm = Callable[..., nn.Module]  # from one sample's shape, and `feature_axis` if that is not 1
 
 
 class Residual(nn.Module):
@@ -100,20 +101,79 @@ def _resnet9(net: _Stack) -> None:
     net.average().flatten()
 
 
-MODELS = {"mlp": _mlp, "cnn": _cnn, "resnet20": _resnet20, "resnet9": _resnet9}
+class _Patches(nn.Module):
+    """Images (N, C, H, W) -> tokens (N, T, width), one for each square patch, with a learned position added."""
+
+    def __init__(self, shape: Shape, size: int, width: int) -> None:
+        channels, rows, columns = shape
+        self.margins = 0, -columns % size, 0, -rows % size
+        self.project = nn.Conv2d(channels, width, size, size)
+        self.position = nn.Parameter(0.02 * randn(math.ceil(rows / size) * math.ceil(columns / size), width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = nn.functional.pad(x, self.margins) if any(self.margins) else x
+        return self.project(x).flatten(2).transpose(1, 2) + self.position
+
+
+class _MeanToken(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean(1)
+
+
+def _vit(
+    net: _Stack,
+    depth: int = 4,
+    width: int = 128,
+    heads: int = 4,
+    patch: int = 4,
+    pre_norm: bool = True,
+    qk_norm: bool | str | None = False,
+) -> None:
+    """`qk_norm` is the name of a norm for the queries and keys, or True for the model's own."""
+    for name, number in {"depth": depth, "width": width, "heads": heads, "patch": patch}.items():
+        check_number(name, number, least=1, whole=True)
+    if not isinstance(pre_norm, bool):
+        raise ValueError(f"pre_norm must be true or false, not {pre_norm!r}")
+    net.add(_Patches(net.shape, patch, width))
+    for _ in range(depth):
+        block = nn.TransformerEncoderLayer(width, heads, 4 * width, 0, "gelu", batch_first=True, norm_first=pre_norm)
+        block.norm1, block.norm2 = (net.norm((width,), feature_axis=-1) for _ in range(2))
+        if qk_norm:
+            own = {"name": qk_norm} if isinstance(qk_norm, str) else {}
+            block.self_attn.q_norm, block.self_attn.k_norm = (
+                net.norm((width // heads,), feature_axis=-1, **own) for _ in range(2)
+            )
+        net.add(block)
+    net.add(net.norm((width,), feature_axis=-1) if pre_norm else nn.Identity()).add(_MeanToken(), (width,))
+
+
+MODELS: dict[str, Callable[..., None]] = {
+    "mlp": _mlp,
+    "cnn": _cnn,
+    "resnet20": _resnet20,
+    "resnet9": _resnet9,
+    "vit": _vit,
+}
+
+
+def usual_norm(model: str) -> str | None:
+    """The norm that a built-in model has unless it is given another. A user's model keeps its own."""
+    file, name, _ = parse_spec(model)
+    return None if file else "layer" if name == "vit" else "batch"
 
 
 def build_model(name: str, shape: Shape, num_classes: int, norm: str | None = None) -> nn.Module:
     """A classifier from images (N, *shape) to scores (N, num_classes), where `shape` is (C, H, W).
 
-    `name` is "mlp", "cnn", "resnet20", "resnet9" or "file.py:Net". `norm` is whatever `nn.make_norm` takes.
+    `name` is "mlp", "cnn", "resnet20", "resnet9", "vit" or "file.py:Net", and options may follow as in
+    "vit:depth=6". `norm` is whatever `nn.make_norm` takes.
     After one `manual_seed`, the other layers start with the same weights whatever the norm.
     """
-    if name in MODELS:
-        net = _Stack(tuple(shape), _norm_maker(norm or "batch"))
-        MODELS[name](net)
-        return net.linear(num_classes).layers
     file, class_name, options = parse_spec(name)
+    if file is None and class_name in MODELS:
+        net = _Stack(tuple(shape), _norm_maker(norm or usual_norm(name) or ""))
+        build(MODELS[class_name], net, **options)
+        return net.linear(num_classes).layers
     if file is None:
         raise ValueError(f"unknown model {name!r}: choose from {', '.join(MODELS)}, or give your own as file.py:Net")
     return _build_own(file, class_name, options, tuple(shape), num_classes, norm)
@@ -123,13 +183,13 @@ def _norm_maker(name: str) -> MakeNorm:
     """Norms draw from a stream of their own, so one with random weights does not shift the next layer's."""
     seed = int(host_stream().integers(2**62))
 
-    def make(shape: Shape) -> nn.Module:
+    def make(shape: Shape, feature_axis: int = 1, name: str = name) -> nn.Module:
         nonlocal seed
         seed += 1
         state = default_generator.get_state()
         default_generator.manual_seed(seed)
         try:
-            return nn.make_norm(name, shape)
+            return nn.make_norm(name, shape, feature_axis=feature_axis)
         finally:
             default_generator.set_state(state)
 

@@ -14,7 +14,7 @@ LEVELS = [
     {"backend", "nesting", "restoring", "specs", "system"},
     {"tensor"},
     {"ops"},
-    {"autograd", "compile", "serialization", "cuda"},
+    {"autograd", "compile", "linalg", "serialization", "cuda"},
     {"layers", "optim"},
     {"compat", "data", "explain", "models"},
     {"training", "utils"},

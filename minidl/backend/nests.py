@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # Functions of the C library, by NumPy's names for them.
-C_FUNCTIONS = {
-    name: name for name in ["exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf"]
-}
+C_FUNCTIONS = {name: name for name in ["exp", "expm1", "log", "log1p", "sin", "cos", "sinh", "cosh", "tanh", "erf"]}
 C_FUNCTIONS |= {"arctan": "atan", "arcsinh": "asinh", "power": "pow"}
 
 

@@ -14,9 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape", type=int, nargs="+", metavar="N", help="the input's, batch first (default: 32 64 4 4, then 32 64)"
     )
+    parser.add_argument(
+        "--feature-axis", type=int, choices=[1, -1], default=1, help="-1 for tokens (N, T, D) or heads (default: 1)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    report = check_norm(args.norm, args.shape)
+    report = check_norm(args.norm, args.shape, feature_axis=args.feature_axis)
     print(report)
     return 1 if report.faults else 0

@@ -18,10 +18,8 @@ _GROUPS: dict[str, dict[str, dict[str, Any]]] = {
         "cutout": {"type": int, "metavar": "N", "help": "blank an N by N square in each image"},
     },
     "model": {
-        "model": {"help": f"{', '.join(MODELS)}, or your own as file.py:Net"},
-        "norm": {
-            "help": "a name such as group, group:groups=8, or file.py:MyNorm (default: batch, or the model's own)"
-        },
+        "model": {"help": f"{', '.join(MODELS)}; with options, as vit:depth=6; or your own as file.py:Net"},
+        "norm": {"help": "a name such as group, group:groups=8, or file.py:MyNorm (default: the model's own)"},
         "weights": {"metavar": "FILE", "help": "start from a state_dict in a safetensors file"},
     },
     "training": {

@@ -11,11 +11,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from minidl.backend.device import CPU
 from minidl.compile.tracer import Tracer
+from minidl.tensor import Tensor
+from minidl.tensor.dtypes import float32
 from minidl.tensor.modes import watchers
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 _HINTS = {"mode", "backend", "dynamic", "fullgraph", "options"}
+_LARGE = 2**15  # values
 
 
 def compile(model: Model | None = None, *, disable: bool = False, **hints: Any) -> Model:
@@ -50,6 +54,20 @@ def traced(function: Callable[..., Any], args: Any, kwargs: Any, generates: bool
         if watcher.wants_plain_ops or isinstance(watcher, Tracer):
             return function(*args, **kwargs)
     return Tracer(generates).run(function, args, kwargs)
+
+
+def fused_when_large(function: Model) -> Model:
+    """For a built-in function whose fast CPU kernel is generated. It compiles itself, if its input repays that."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return traced(function, args, kwargs) if args and is_large(args[0]) else function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def is_large(x: Any) -> bool:
+    return type(x) is Tensor and x.array.size >= _LARGE and x.dtype == float32 and x.device == CPU
 
 
 class _CompiledModule:

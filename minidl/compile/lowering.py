@@ -3,7 +3,8 @@
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -59,22 +60,26 @@ def on_the_host(settings: Settings) -> Settings:
     return settings | {"device": CPU} if "device" in settings else settings
 
 
-class Outline(NamedTuple):
+@dataclass(eq=False)  # so that it is quick to hash, as part of the key of a plan
+class Outline:
     """What an op makes of inputs of certain shapes."""
 
     outputs: tuple[tuple[Size, np.dtype], ...] = ()
     refusal: str | None = None  # why it cannot be fused
 
 
+@functools.lru_cache(4096)
 def outline(
-    op: Op, inputs: Sequence[tuple[Shape, np.dtype]], settings: Settings, dtypes: frozenset[np.dtype]
+    op: Op, inputs: Sequence[tuple[Shape, np.dtype]], settings: tuple[tuple[str, Any], ...], dtypes: frozenset[np.dtype]
 ) -> Outline:
     graph = Graph()
     tensors = [Tensor(Symbolic(graph, graph.unique("input", (), shape, dtype))) for shape, dtype in inputs]
     try:
         if any(0 in shape for shape, _ in inputs):
             raise Unsupported("a tensor is empty")
-        results = [lift(graph, y.array) for y in symbolically(graph, lambda: apply(op, tensors, on_the_host(settings)))]
+        results = [
+            lift(graph, y.array) for y in symbolically(graph, lambda: apply(op, tensors, on_the_host(dict(settings))))
+        ]
     except Unsupported as error:
         return Outline(refusal=str(error))
     except Exception as error:  # if the call itself is at fault, the plain op will raise this for the user

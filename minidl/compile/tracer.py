@@ -9,7 +9,7 @@ from typing import Any
 from minidl.backend import seam
 from minidl.backend.threads import get_num_threads
 from minidl.compile import patterns
-from minidl.compile.lowering import Outline, outline
+from minidl.compile.lowering import outline
 from minidl.compile.pending import Pending
 from minidl.compile.plans import plan
 from minidl.compile.region import SMALL
@@ -43,7 +43,7 @@ class _Recent(OrderedDict[Any, Any]):
         return value
 
 
-_outlines, _plans = _Recent(4096), _Recent(256)
+_plans = _Recent(256)
 
 
 class Tracer(Watcher):
@@ -111,19 +111,19 @@ class Tracer(Watcher):
 
     def _put_off(self, op: Op, inputs: Sequence[Tensor], settings: Settings, device: Any) -> list[Any] | None:
         generator = self.generator if self.slots and self.slots[0].device == device else seam.code_generator(device)
-        if generator is None or self._is_watched() or any(x.device != device for x in inputs):
+        sources: list[Any] = [x._slot if type(x) is Pending else x for x in inputs]  # a slot answers sooner
+        if generator is None or self._is_watched() or [x for x in sources if x.device != device]:
             return None
-        layouts = tuple([(x.shape, x.dtype) for x in inputs])
-        signature = op, layouts, tuple(settings.items()), generator
+        layouts = tuple([(x.shape, x.dtype) for x in sources])
         try:
-            found: Outline = _outlines.lookup(signature, lambda: outline(op, layouts, settings, generator.DTYPES))
+            found = outline(op, layouts, tuple(settings.items()), generator.DTYPES)
         except TypeError:
             return self._plainly(op, "a setting is an array or a list")
         if found.refusal:
             return self._plainly(op, found.refusal)
 
         is_recorded = grad_mode.get() and op.is_differentiable and found.outputs[0][1].kind == "f"
-        is_recorded = is_recorded and any(x.requires_grad for x in inputs)
+        is_recorded = is_recorded and True in [x.requires_grad for x in sources]
         is_late = bool(self.written) and any(type(x) is Pending and x._slot.is_late for x in inputs)
         is_heavy = is_late and (is_recorded or found.outputs[0][0].numel() > SMALL)
         if is_heavy or len(self.calls) >= _LONGEST_TRACE or generator is not (self.generator or generator):
@@ -146,7 +146,7 @@ class Tracer(Watcher):
                 link(outputs[0], base)
         numbers = tuple([slot.number for slot in sources])
         self.calls.append(Call(op, numbers, settings, tuple(range(first, len(self.slots))), is_recorded, is_late))
-        self.key.append((signature, numbers, is_recorded, is_late))
+        self.key.append((found, numbers, is_recorded, is_late))
         return outputs
 
     def _hold(self, tensor: Any, slot: Slot) -> Any:
@@ -252,7 +252,7 @@ class Tracer(Watcher):
         context = contextvars.copy_context()
         context.run(watchers.set, self.others)
         chosen = _plans.lookup(
-            (*key, tuple(live), self.generates, get_num_threads()), lambda: plan(calls, slots, list(live), generator)
+            (*key, tuple(live), generator, get_num_threads()), lambda: plan(calls, slots, list(live), generator)
         )
         self._chose(calls, chosen)
         context.run(chosen.execute, calls, tensors)

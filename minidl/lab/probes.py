@@ -10,6 +10,9 @@ from minidl.autograd import grad
 from minidl.lab.borrowing import borrowed
 from minidl.layers import Module
 from minidl.layers.functional import cross_entropy
+from minidl.layers.norm.base import Norm
+from minidl.layers.norm.tokens import has_features_last, with_channels_second
+from minidl.layers.surgery import output_features
 from minidl.ops.creation import tensor
 from minidl.tensor import Tensor
 from minidl.tensor.modes import enable_grad, no_grad
@@ -47,14 +50,20 @@ class GradientPath(NamedTuple):
 
 
 def channel_statistics(model: Module, inputs: Tensor) -> list[ChannelStatistics]:
-    """The mean and biased variance over all axes but axis 1, for each layer's output, in the order they are computed.
+    """The mean and biased variance of each feature of each layer's output, in the order in which they are computed.
 
-    A block is listed after the layers in it, and a layer that runs twice is listed twice.
+    A block is listed after the layers in it, and a layer that runs twice is listed twice. The features are on
+    axis 1 after a convolution, and on the last axis after a linear layer, an embedding or a norm for tokens.
     """
-    found = []
+    found, latest = [], (1, 0)  # the axis and number of features, as of the last layer that told
 
     def note(name: str, layer: Module, _: Any, output: Any) -> None:
+        nonlocal latest
         if isinstance(output, Tensor) and output.ndim >= 2:
+            own_axis = -1 if has_features_last(layer) else 1 if isinstance(layer, Norm) else 0
+            axis, count = output_features(layer) or ((own_axis, output.shape[own_axis]) if own_axis else latest)
+            axis = -axis if output.shape[axis] != count == output.shape[-axis] else axis  # after a transpose
+            latest, output = (axis, count), output.flatten(0, -2) if axis == -1 else output
             found.append(ChannelStatistics(name, type(layer).__name__, *_moments(output, output.shape[1])))
 
     with borrowed(model), no_grad():
@@ -71,9 +80,10 @@ def statistics_gap(model: Module, inputs: Tensor) -> list[StatisticsGap]:
     """
     found = []
 
-    def note(name: str, running: list[np.ndarray | None], _: Module, arguments: tuple[Tensor, ...]) -> None:
+    def note(name: str, running: list[np.ndarray | None], layer: Module, arguments: tuple[Tensor, ...]) -> None:
         count = next(len(vector) for vector in running if vector is not None)
-        found.append(StatisticsGap(name, running[0], running[1], *_moments(arguments[0], count, correction=1)))
+        x = with_channels_second(layer, arguments[0])
+        found.append(StatisticsGap(name, running[0], running[1], *_moments(x, count, correction=1)))
 
     with borrowed(model), no_grad():
         for name, layer in model.named_modules():

@@ -5,6 +5,7 @@ from minidl.layers import functional, init, norm, utils
 from minidl.layers.activations import (
     ELU,
     GELU,
+    SELU,
     LeakyReLU,
     LogSoftmax,
     Mish,
@@ -15,10 +16,12 @@ from minidl.layers.activations import (
     SiLU,
     Softmax,
     Softplus,
+    Softsign,
     Tanh,
 )
+from minidl.layers.attention import MultiheadAttention
 from minidl.layers.containers import ModuleDict, ModuleList, ParameterList, Sequential
-from minidl.layers.conv import Conv2d, ConvTranspose2d
+from minidl.layers.conv import Conv1d, Conv2d, ConvTranspose2d
 from minidl.layers.dropout import Dropout, Dropout2d
 from minidl.layers.embedding import Embedding
 from minidl.layers.label_losses import CrossEntropyLoss, NLLLoss
@@ -28,6 +31,7 @@ from minidl.layers.norm import *  # noqa: F403
 from minidl.layers.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from minidl.layers.resizing import Upsample, ZeroPad2d
 from minidl.layers.surgery import fold_batch_norm, replace_norms
+from minidl.layers.transformer import TransformerEncoder, TransformerEncoderLayer
 from minidl.layers.value_losses import BCELoss, BCEWithLogitsLoss, KLDivLoss, L1Loss, MSELoss, SmoothL1Loss
 
 __all__ = [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from minidl.compile import fused_when_large
 from minidl.layers.module import Module, Parameter
 from minidl.ops import elementwise, reductions
 from minidl.ops.creation import full
@@ -45,6 +46,18 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 
 @checked
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """1.0507 * elu(x, 1.6733), whose constants keep a mean of 0 and a variance of 1 (arXiv:1706.02515)."""
+    return _applied(lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772), input, inplace)
+
+
+@checked
+def softsign(input: Tensor) -> Tensor:
+    """x / (1 + |x|)"""
+    return input / (1 + input.abs())
+
+
+@checked
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x held between `min_val` and `max_val`, with slope 0 at both."""
     return _applied(lambda x: where(x <= min_val, min_val, where(x >= max_val, max_val, x)), input, inplace)
@@ -56,6 +69,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @checked
+@fused_when_large
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x Φ(x), where Φ is the normal distribution function; approximate="tanh" estimates Φ (arXiv:1606.08415)."""
     if approximate not in ("none", "tanh"):
@@ -139,6 +153,23 @@ class ELU(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return elu(x, self.alpha, self.inplace)
+
+
+class SELU(Module):
+    """1.0507 * elu(x, 1.6733)"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return selu(x, self.inplace)
+
+
+class Softsign(Module):
+    """x / (1 + |x|)"""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return softsign(x)
 
 
 class GELU(Module):

@@ -1,5 +1,6 @@
 """Convolution layers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from minidl.layers import init
@@ -9,7 +10,7 @@ from minidl.ops import convolution
 from minidl.ops.creation import empty
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Pair, Shape, checked, pair_of
+from minidl.tensor.arguments import Pair, Shape, checked, pair_of, shape_of
 from minidl.tensor.dtypes import product_type
 
 
@@ -41,6 +42,33 @@ def conv2d(
         input = pad(input, (0, right - left, 0, bottom - top))
     window = Window(size, steps, (top, left), gaps)
     return _add_bias(convolution.conv2d(input, weight, window=window, groups=groups), bias)
+
+
+@checked
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv2d` of one row: input (N, C, L) or (C, L), and weight (K, C / groups, kL), give (N, K, length)."""
+    if input.ndim not in (2, 3) or weight.ndim != 3 or input.shape[-2] != weight.shape[1] * groups:
+        raise ValueError(
+            f"conv1d takes input (N, C, L) and a weight (K, C / groups, kL), but got {input.shape} and {weight.shape}. "
+            "For tokens (N, T, D), use x.transpose(1, 2)."
+        )
+    margin = padding if isinstance(padding, str) else (0, *_single(padding, "padding", 0))
+    steps, gaps = (1, *_single(stride, "stride")), (1, *_single(dilation, "dilation"))
+    return conv2d(input.unsqueeze(-2), weight.unsqueeze(-2), bias, steps, margin, gaps, groups).squeeze(-2)
+
+
+def _single(value: int | Sequence[int], name: str, least: int = 1) -> tuple[int]:
+    if len(lengths := shape_of([value])) != 1 or lengths[0] < least:
+        raise ValueError(f"{name} must be one whole number from {least}, got {value!r}")
+    return (lengths[0],)
 
 
 @checked
@@ -113,6 +141,43 @@ class _Conv(Module):
         init._default_(self.weight, self.bias)
 
 
+class Conv1d(_Conv):
+    """(N, in_channels, L) -> (N, out_channels, length). `F.conv1d` has the formula."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        _check_groups(groups, in_channels, out_channels)
+        _check_padding_mode(padding_mode)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size, self.stride = _single(kernel_size, "kernel_size"), _single(stride, "stride")
+        self.padding = padding if isinstance(padding, str) else _single(padding, "padding", 0)
+        self.dilation, self.groups, self.padding_mode = _single(dilation, "dilation"), groups, padding_mode
+        self._make_parameters(
+            (out_channels, in_channels // groups, *self.kernel_size), out_channels, bias, device, dtype
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.padding_mode == "zeros":
+            return conv1d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        padding = self.padding if isinstance(self.padding, str) else self.padding * 2
+        margins = _margins(padding, self.kernel_size * 2, self.stride * 2, self.dilation * 2)[:2]
+        return conv1d(
+            pad(x, margins, self.padding_mode), self.weight, self.bias, self.stride, 0, self.dilation, self.groups
+        )
+
+
 class Conv2d(_Conv):
     """(N, in_channels, H, W) -> (N, out_channels, rows, columns). `F.conv2d` has the formula."""
 
@@ -131,8 +196,7 @@ class Conv2d(_Conv):
         dtype: Any = None,
     ) -> None:
         _check_groups(groups, in_channels, out_channels)
-        if padding_mode not in ("zeros", "reflect", "replicate", "circular"):
-            raise ValueError(f'padding_mode must be "zeros", "reflect", "replicate" or "circular": {padding_mode!r}')
+        _check_padding_mode(padding_mode)
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size, self.stride = pair_of(kernel_size, "kernel_size"), pair_of(stride, "stride")
         self.padding = padding if isinstance(padding, str) else pair_of(padding, "padding", 0)
@@ -182,6 +246,11 @@ class ConvTranspose2d(_Conv):
         return conv_transpose2d(
             x, self.weight, self.bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation
         )
+
+
+def _check_padding_mode(padding_mode: str) -> None:
+    if padding_mode not in ("zeros", "reflect", "replicate", "circular"):
+        raise ValueError(f'padding_mode must be "zeros", "reflect", "replicate" or "circular": {padding_mode!r}')
 
 
 def _check_groups(groups: int, in_channels: int, out_channels: int) -> None:

@@ -9,8 +9,12 @@ from minidl.layers.activations import mish as mish
 from minidl.layers.activations import prelu as prelu
 from minidl.layers.activations import relu as relu
 from minidl.layers.activations import relu6 as relu6
+from minidl.layers.activations import selu as selu
 from minidl.layers.activations import silu as silu
 from minidl.layers.activations import softplus as softplus
+from minidl.layers.activations import softsign as softsign
+from minidl.layers.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from minidl.layers.conv import conv1d as conv1d
 from minidl.layers.conv import conv2d as conv2d
 from minidl.layers.conv import conv_transpose2d as conv_transpose2d
 from minidl.layers.distances import cosine_similarity as cosine_similarity

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from minidl.compile import traced
+from minidl.compile import is_large, traced
 from minidl.layers.activations import ReLU
 from minidl.layers.module import Module
 from minidl.layers.norm import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
@@ -33,4 +33,4 @@ def _together(layers: list[Module], x: Any) -> Any:
             x = layer(x)
         return x
 
-    return traced(in_turn, [x], {}, generates=False)
+    return traced(in_turn, [x], {}, generates=isinstance(layers[0], LayerNorm | RMSNorm) and is_large(x))

@@ -8,33 +8,48 @@ from typing import Any, TypeVar
 
 from minidl.layers.activations import ReLU
 from minidl.layers.containers import Sequential
-from minidl.layers.conv import Conv2d, ConvTranspose2d
+from minidl.layers.conv import Conv1d, Conv2d, ConvTranspose2d
+from minidl.layers.embedding import Embedding
 from minidl.layers.linear import Identity, Linear
 from minidl.layers.module import Module, Parameter
 from minidl.layers.norm.base import Norm
 from minidl.layers.norm.batch import FrozenBatchNorm, _BatchNorm
+from minidl.layers.norm.layer import LayerNorm, RMSNorm
 from minidl.layers.norm.registry import SampleShape, build_norm, is_registered
 from minidl.layers.norm.statistics import in_modes
+from minidl.layers.norm.tokens import PerToken, has_features_last
 from minidl.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
+from minidl.tensor.arguments import shape_of
 from minidl.tensor.modes import no_grad
 
 Model = TypeVar("Model", bound=Module)
+_REMEDY = "Pass a batch of input, as in replace_norms(model, name, example=x), to give the exact shapes."
 
 
-def replace_norms(model: Model, name: str, example: Tensor | None = None, **options: Any) -> Model:
+def replace_norms(
+    model: Model, name: str, example: Tensor | None = None, *, feature_axis: int | None = None, **options: Any
+) -> Model:
     """Swap every norm in `model` for a new `make_norm(name, ..., **options)`, in place. Make the optimizer afterwards.
 
     `example`, a batch of input, gives the exact shape at each norm. Without it, a norm that `make_norm` did not build
     tells only its channels, so the shape is (C,) or (C, None, None). Then "layer" and "rms" have a weight per channel.
+
+    A new norm keeps the old one's feature axis: the last for a LayerNorm(D), and axis 1 for a BatchNorm2d(C). For a
+    norm of your own, which does not say, give `feature_axis` as 1 or -1.
 
     Where a norm that includes an activation comes or goes, the ReLU after it in a Sequential goes or comes.
     """
     norms = list(dict.fromkeys(_norms_in(model)))
     if not norms:
         raise ValueError(f"this {type(model).__name__} holds no norm to replace")
-    shapes = _guessed_shapes(model, norms) | ({} if example is None else _traced_shapes(model, norms, example))
-    replacements = {old: _successor(old, shapes.get(old), name, options, model) for old in norms}
+    traced, replacements = {} if example is None else _traced_shapes(model, norms, example), {}
+    for old, before in _layers_before(model, norms).items():
+        shape = traced.get(old) or _declared_shape(old, before)
+        if shape is None:
+            raise ValueError(f"cannot tell what shape reaches {old!r}. {_REMEDY}")
+        axis = feature_axis or _feature_axis(old, before, shape, is_exact=old in traced)
+        replacements[old] = _successor(old, shape, axis, name, options, model)
 
     for module in list(model.modules()):
         if isinstance(module, Sequential):
@@ -62,29 +77,53 @@ def _norms_in(module: Module, ancestors: tuple[Module, ...] = ()) -> Iterator[Mo
             yield from _norms_in(child, (*ancestors, module))
 
 
-def _guessed_shapes(model: Module, norms: list[Module]) -> dict[Module, SampleShape]:
-    shapes: dict[Module, SampleShape] = {}
-    channels, map_size = None, (None, None)  # of what the latest weight layer puts out
+def output_features(layer: Module | None) -> tuple[int, int] | None:
+    """For a layer with weights, the axis of its output that holds the features, and how many those are."""
+    if isinstance(layer, Linear | Embedding):
+        return -1, layer.out_features if isinstance(layer, Linear) else layer.embedding_dim
+    return (1, layer.out_channels) if isinstance(layer, Conv1d | Conv2d | ConvTranspose2d) else None
+
+
+def _layers_before(model: Module, norms: list[Module]) -> dict[Module, Module | None]:
+    """For each norm, the last layer with weights that the model lists before it."""
+    found, latest = {}, None
     for module in model.modules():
-        if isinstance(module, Linear):
-            channels, map_size = module.out_features, ()  # type: ignore[assignment]
-        elif isinstance(module, Conv2d | ConvTranspose2d):
-            channels, map_size = module.out_channels, (None, None)
-        elif module in norms and (shape := _declared_shape(module, channels, map_size)):
-            shapes[module] = shape
-    return shapes
+        latest = module if output_features(module) else latest
+        if module in norms:
+            found[module] = latest
+    return found
 
 
-def _declared_shape(norm: Module, channels: int | None, map_size: SampleShape) -> SampleShape | None:
+def _declared_shape(norm: Module, before: Module | None) -> SampleShape | None:
     settings = vars(norm)
     if "_sample_shape" in settings:
         return settings["_sample_shape"]
     if shape := settings.get("shape") or (settings.get("channels_last", True) and settings.get("normalized_shape")):
-        return shape
-    if ranks := getattr(norm, "_ranks", None):
-        map_size = (None,) * (ranks[0] - 2)
+        return shape_of([shape])
+    axis, channels = output_features(before) or (1, None)
+    ranks = getattr(norm, "_ranks", None) or [2 if axis == -1 else 3 if isinstance(before, Conv1d) else 4]
     channels = settings.get("num_features") or settings.get("num_channels") or channels
-    return (channels, *map_size) if channels else None
+    return (channels, *[None] * (ranks[0] - 2)) if channels else None
+
+
+def _feature_axis(norm: Module, before: Module | None, shape: SampleShape, is_exact: bool) -> int:
+    """Where a sample is known to be one vector, the two axes are the same, and 1 is the simpler."""
+    if len(shape) == 1 and is_exact and "_feature_axis" not in vars(norm):
+        return 1
+    built_for, hint = vars(norm).get("_sample_shape"), output_features(before)
+    is_own = not isinstance(norm, Norm)
+    if has_features_last(norm) or (is_own and built_for == shape[-1:] and built_for != shape):
+        return -1
+    if built_for == shape or not (is_own or isinstance(norm, LayerNorm | RMSNorm)):
+        return 1
+    if hint == (-1, shape[-1]) and (len(shape) == 1 or (is_own and shape[0] != shape[-1])):
+        return -1
+    if hint == (1, shape[0]) or len(shape) != 2:
+        return 1
+    raise ValueError(
+        f"cannot tell which axis holds the features where {norm!r} gets samples of shape {shape}. "
+        "Pass feature_axis=-1 for tokens (N, T, D), or feature_axis=1 for channels (N, C, L)."
+    )
 
 
 @no_grad()
@@ -101,19 +140,16 @@ def _traced_shapes(model: Module, norms: list[Module], example: Tensor) -> dict[
     return shapes
 
 
-def _successor(old: Module, shape: SampleShape | None, name: str, options: dict[str, Any], model: Module) -> Module:
-    remedy = "Pass a batch of input, as in replace_norms(model, name, example=x), to give the exact shapes."
-    if shape is None:
-        raise ValueError(f"cannot tell what shape reaches {old!r}. {remedy}")
+def _successor(old: Module, shape: SampleShape, axis: int, name: str, options: dict[str, Any], model: Module) -> Module:
     try:
-        new = build_norm(name, shape, options)
+        new = build_norm(name, shape, options, axis)
     except TypeError as error:
         if None in shape and "NoneType" in str(error):
-            raise ValueError(f"the norm {name!r} needs the height and width of its input. {remedy}") from error
+            raise ValueError(f"the norm {name!r} needs the height and width of its input. {_REMEDY}") from error
         raise
     if _activates(old) and not _activates(new):
         new = Sequential(new, ReLU())
-        vars(new).update(_sample_shape=shape, includes_activation=True)
+        vars(new).update(_sample_shape=shape, includes_activation=True, _feature_axis=axis)
     floats = [t for t in (*old.parameters(), *old.buffers(), *model.parameters()) if t.is_floating_point()]
     return new.to(*floats[:1]).train(old.training)
 
@@ -150,8 +186,13 @@ def _can_fold(layer: Any, norm: Any) -> bool:
         and norm.running_var is not None
         and norm.num_features == len(layer.weight)
         and layer.weight.ndim in (getattr(norm, "_ranks", None) or (2, 4))
-        and not any(each._has_hooks() or "forward" in vars(each) for each in (layer, norm))
+        and not any(each._has_hooks() or "forward" in vars(each) for each in (layer, norm) if not _is_per_token(each))
+        and not (_is_per_token(norm) and (norm._has_hooks() or type(layer) is not Linear))
     )
+
+
+def _is_per_token(norm: Module) -> bool:
+    return isinstance(vars(norm).get("forward"), PerToken)
 
 
 class _Folded(Identity):
@@ -170,7 +211,8 @@ class _Folded(Identity):
 
 
 def _placeholder(layer: Any, norm: Any) -> Module:
-    return Identity() if getattr(norm, "_ranks", None) == (layer.weight.ndim,) else _Folded(layer.weight.ndim)
+    fits_any_input = _is_per_token(norm) or getattr(norm, "_ranks", None) == (layer.weight.ndim,)
+    return Identity() if fits_any_input else _Folded(layer.weight.ndim)
 
 
 def _folded(layer: Any, norm: Any) -> Module:

@@ -198,6 +198,50 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 
 
 @primitive(float_type, kind=Kind.ELEMENTWISE)
+def atan(x: Array) -> Array:
+    """The angle whose tangent is x."""
+    return array_module(x).arctan(x)
+
+
+@atan.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy / (1 + x * x)
+
+
+@primitive(float_type, kind=Kind.ELEMENTWISE)
+def sinh(x: Array) -> Array:
+    """(e^x - e^-x) / 2"""
+    return array_module(x).sinh(x)
+
+
+@sinh.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * cosh(x)
+
+
+@primitive(float_type, kind=Kind.ELEMENTWISE)
+def cosh(x: Array) -> Array:
+    """(e^x + e^-x) / 2"""
+    return array_module(x).cosh(x)
+
+
+@cosh.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * sinh(x)
+
+
+@primitive(float_type, kind=Kind.ELEMENTWISE)
+def asinh(x: Array) -> Array:
+    """log(x + sqrt(1 + x^2)), the inverse of sinh."""
+    return array_module(x).arcsinh(x)
+
+
+@asinh.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return dy / sqrt(1 + x * x)
+
+
+@primitive(float_type, kind=Kind.ELEMENTWISE)
 def tanh(x: Array) -> Array:
     """(e^x - e^-x) / (e^x + e^-x)"""
     return array_module(x).tanh(x)

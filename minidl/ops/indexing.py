@@ -7,6 +7,7 @@ import numpy as np
 
 from minidl.backend.checks import refuse_where
 from minidl.backend.device import CPU, Array, array_module, is_array, move
+from minidl.backend.seam import kernel
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape, axis_of, checked
 from minidl.tensor.dtypes import Operand, common_type
@@ -89,6 +90,7 @@ def _(dy: Tensor, index: Index, shapes: list[Shape]) -> Tensor:
 
 
 @primitive(kind=Kind.LINEAR)
+@kernel
 def _scatter(x: Array, *, index: Index, shape: Shape) -> Array:
     xp = array_module(x)
     y = xp.zeros_like(x, order="C", shape=shape)

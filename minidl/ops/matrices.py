@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from minidl.ops.creation import arange
 from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.core import require_tensor
+
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 @checked
@@ -68,26 +71,49 @@ def trace(x: Tensor) -> Tensor:
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     """Multiply the operands, and sum over each letter that the output lacks: "ij,jk->ik" is a matrix product.
 
-    The output must be written out, and no letter may repeat within one term.
+    "..." stands for any other axes, which broadcast. Without "->", the output is those, and then in alphabetical order
+    the letters that occur once. No letter may repeat within one term.
     """
     for x in operands:
         require_tensor(x, "einsum")
-    *terms, output = re.split(",|->", equation.replace(" ", ""))
-    if (
-        not re.fullmatch("[a-zA-Z, ]*->[a-zA-Z ]*", equation)
-        or [len(term) for term in terms] != [x.ndim for x in operands]
-        or any(len(set(term)) < len(term) for term in [*terms, output])
-        or not set(output) <= set("".join(terms))
-    ):
-        raise ValueError(
-            f'einsum needs "inputs->output" with a different letter for each axis, and no "...". '
-            f"{equation!r} does not fit shapes {[x.shape for x in operands]}."
-        )
+    terms, output = _spelled_out(equation, operands)
+    lengths = {
+        c: n for term, x in zip(terms, operands, strict=True) for c, n in zip(term, x.shape, strict=True) if n != 1
+    }
+    operands = tuple(
+        x.expand([lengths.get(c, 1) if n == 1 else n for c, n in zip(term, x.shape, strict=True)])
+        if 1 in x.shape
+        else x
+        for term, x in zip(terms, operands, strict=True)
+    )
     x, letters = operands[0], terms[0]
     for i in range(1, len(terms)):
         x, letters = _contract(x, letters, operands[i], terms[i], needed="".join([*terms[i + 1 :], output]))
     x = x.permute([letters.index(c) for c in [*output, *(c for c in letters if c not in output)]])
     return x.sum(tuple(range(len(output), x.ndim)))
+
+
+def _spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
+    """The terms and the output with a character for each axis. Those of "..." are Greek letters."""
+    given, arrow, output = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    counts = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=False)]
+    others = "".join(chr(0x3B1 + i) for i in range(max(counts, default=0)))
+    output = output if arrow else "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    is_well_formed = len(terms) == len(operands) and all(map(_TERM.fullmatch, [*terms, output]))
+    terms = [term.replace("...", others[len(others) - count :]) for term, count in zip(terms, counts, strict=False)]
+    output = output.replace("...", others)
+    if (
+        not is_well_formed
+        or [len(term) for term in terms] != [x.ndim for x in operands]
+        or any(len(set(term)) < len(term) for term in [*terms, output])
+        or not set(output) <= set("".join(terms))
+    ):
+        raise ValueError(
+            f'einsum needs "inputs->output" with a different letter for each axis of a term. '
+            f"{equation!r} does not fit shapes {[x.shape for x in operands]}."
+        )
+    return terms, output
 
 
 def _contract(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tensor, str]:

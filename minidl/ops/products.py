@@ -31,6 +31,17 @@ def _(dy: Tensor, a: Tensor) -> Tensor:
     return _matmul(a.mT, dy)
 
 
+@primitive()
+def gram(x: Array) -> Array:
+    """x' @ x for a matrix x. Its gradient is one product, where `matmul` would need two."""
+    return matrix_product(x.T, x)
+
+
+@gram.gradient("x")
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return _matmul(x, dy + dy.mT)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """(..., n, k) @ (..., k, m) -> (..., n, m). Leading axes broadcast; a vector counts as a row or a column."""
     a, b = product_type("matmul", *(common_type(a, b) if is_array(a) or is_array(b) else (a, b)))

@@ -164,10 +164,31 @@ def log_softmax(x: Tensor, dim: int) -> Tensor:
     return _log_softmax(widened(x), axes=axes_of(dim, x.ndim))
 
 
+@primitive(float_type, kind=Kind.REDUCTION)
+def _softmax(x: Array, *, axes: Shape, may_be_empty: bool) -> Array:
+    xp = array_module(x)
+    if not x.size:
+        return x.copy()
+    peak = x.max(axes, keepdims=True)  # shifting by the peak keeps exp from overflowing
+    is_empty = (peak == -math.inf) & may_be_empty
+    powers = xp.exp(x - xp.where(is_empty, 0, peak))
+    return powers / xp.where(is_empty, 1, sum_over(powers, axes=axes))
+
+
+@_softmax.gradient("x")
+def _(dy: Tensor, y: Tensor, axes: Shape) -> Tensor:
+    return y * (dy - sum(dy * y, axes, keepdim=True))
+
+
+def softmax_or_zeros(x: Tensor) -> Tensor:
+    """`softmax` along the last axis, but a row that is -inf throughout gives zeros and not NaN."""
+    return _softmax(widened(x), axes=(x.ndim - 1,), may_be_empty=True)
+
+
 @checked
 def softmax(x: Tensor, dim: int) -> Tensor:
     """exp(x) / sum(exp(x)) along `dim`. float16 gives float32."""
-    return log_softmax(x, dim).exp()
+    return _softmax(widened(x), axes=axes_of(dim, x.ndim), may_be_empty=False)
 
 
 @checked

@@ -91,6 +91,10 @@ class Methods:
     square = elementwise.square
     sin = elementwise.sin
     cos = elementwise.cos
+    atan = arctan = elementwise.atan
+    sinh = elementwise.sinh
+    cosh = elementwise.cosh
+    asinh = arcsinh = elementwise.asinh
     tanh = elementwise.tanh
     sigmoid = elementwise.sigmoid
     erf = elementwise.erf

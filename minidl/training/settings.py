@@ -8,6 +8,7 @@ from typing import Any
 
 from minidl.backend.device import Device
 from minidl.data.downloads import SOURCES
+from minidl.models import usual_norm
 from minidl.specs import parse_spec
 
 CHOICES = {
@@ -30,7 +31,7 @@ class Settings:
     cutout: int = 0
 
     model: str = "cnn"
-    norm: str | None = None  # None is batch norm in a built-in model, and whatever the user's own model has
+    norm: str | None = None  # None is batch norm, but layer norm in vit, and whatever the user's own model has
     weights: str | None = None  # a safetensors file to start from
 
     epochs: int = 5
@@ -106,8 +107,8 @@ class Settings:
 
     def _comparable_value(self, name: str) -> Any:
         value = getattr(self, name)
-        if name == "norm" and value is None and ":" not in self.model:
-            return "batch"
+        if name == "norm" and value is None:
+            return usual_norm(self.model)
         return self.peak_lr if name == "lr" else Path(value).name if isinstance(value, str) else value
 
 

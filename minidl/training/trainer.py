@@ -84,6 +84,7 @@ class Trainer:
         self.scaler = optim.GradScaler(settings.device, enabled=settings.dtype == "float16")
         # A graph can hold neither the all-reduce, which goes through the host, nor CuPy's own matrix product.
         can_capture = comm is None and not seam.why_not_fast(settings.device)
+        can_capture = can_capture and not any(hasattr(layer, "_needs_the_host") for layer in self.model.modules())
         self._step = capture(self._plain_step) if settings.capture and can_capture else self._plain_step
         self._unread: list[Tensor] = []
         self._unread_seconds = 0.0

@@ -22,7 +22,9 @@ def compiled(function, *arrays):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sin"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sin", "sinh", "cosh", "arcsinh", "arctan"]
+)
 def test_a_function_is_within_a_few_units_in_the_last_place(name, regions):
     x = values()
     exact = (scipy.special.erf if name == "erf" else getattr(np, name))(x.astype(float)).astype(np.float32)

@@ -52,3 +52,11 @@ def test_segmentation(run):
     assert float(overlaps["background"]) > 0.8
     assert float(overlaps["garment"]) > 0.5
     assert Path("segmentation.png").exists()
+
+
+def test_gpt_learns_a_text_and_goes_on_with_it(run):
+    Path("text.txt").write_bytes(("\ufeff" + "naïve\r\n" * 100).encode())
+    sizes = ["--layers", 1, "--width", 16, "--context", 4, "--steps", 60, "--lr", 0.03, "--sample", 12]
+    printed = run("gpt.py", "text.txt", "--norm", "rms", "--prompt", "na", *sizes)
+    assert "of 6 kinds" in printed and float(re.search(r"validation loss ([\d.]+)", printed)[1]) < 0.1
+    assert "naïve\nnaïve" in printed

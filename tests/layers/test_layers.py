@@ -20,6 +20,7 @@ LAYERS = {
     **dict.fromkeys(["Conv2d(2, 1, 3, 1, 1, padding_mode='reflect')", "ConvTranspose2d(2, 3, 3, 2, 1, 1)"], "image"),
     **dict.fromkeys(["MaxPool2d(3, 2, 1)", "AvgPool2d(2)", "AdaptiveAvgPool2d(3)", "AdaptiveMaxPool2d(2)"], "image"),
     **dict.fromkeys(["Flatten()", "ZeroPad2d(1)", "Upsample(scale_factor=2, mode='bilinear')"], "image"),
+    **dict.fromkeys(["SELU()", "Softsign()", "Conv1d(3, 2, 2, padding=1, padding_mode='circular')"], "x"),
     **dict.fromkeys(["Dropout2d(1.0)"], "image"),
     **dict.fromkeys(["Embedding(4, 2)", "Embedding(4, 2, padding_idx=-1)"], "labels"),
     **dict.fromkeys(["CrossEntropyLoss(label_smoothing=0.1)", "NLLLoss(ignore_index=3)"], "x, labels"),

@@ -25,6 +25,7 @@ ELEMENTWISE = {
     "a % 0.7, a % b.exp()": [V, V],
     "a.detach() // 0.3, const([7, -7]) // 2, const([7, -7]) % 3": [V],
     "a.exp(), a.expm1(), a.sin(), a.cos(), a.tanh(), a.sigmoid(), a.erf(), a.square()": [V],
+    "a.atan(), a.sinh(), a.cosh(), a.asinh(), F.selu(a), F.softsign(a)": [V],
     "(x := a.exp()).log(), x.log1p(), x.log2(), x.log10(), x.sqrt(), x.rsqrt(), x.reciprocal()": [V],
     "a.abs(), a.relu(), a.sign() * a, a.floor() * a, a.ceil() * a, a.round() * a": [V],
     "a.clamp(-0.5, 0.5), a.clamp(min=0), a.clamp_min(0.1), a.clamp_max(0.1), T.clip(a, max=0.2)": [M],
@@ -138,9 +139,44 @@ IN_PLACE = {
     "(x := T.zeros_like(a)).expand(2, 3, 4), x.view(-1)[2:6].add_(b), x[0].add_(x[1]), x": [M, (4,)],
 }
 
+SPD = "(s := a @ a.mT + const(np.eye(3)))"
+LINEAR_ALGEBRA = {  # The signs of eigenvectors and singular vectors are arbitrary, so the cases square them.
+    "T.einsum('...ij,...jk->...ik', a, b), T.einsum('...ij,...jk', a, b), T.einsum('i...->...', a)": [
+        (2, 1, 3, 4),
+        (5, 4, 2),
+    ],
+    "T.linalg.inv(a), T.linalg.solve(a, b), T.linalg.solve(a, c), T.linalg.solve(a, c[0]), T.linalg.solve(a[0], b)": [
+        (2, 3, 3),
+        (2, 3, 4),
+        (2, 3),
+    ],
+    f"T.linalg.cholesky({SPD}), T.linalg.cholesky(s, upper=True)": [CUBE],
+    "(e := T.linalg.eigh(a + a.mT)).eigenvalues, e.eigenvectors ** 2, T.linalg.eigvalsh(a + a.mT, 'U')": [(2, 3, 3)],
+    "(d := T.linalg.svd(a, full_matrices=False)).S, d.U ** 2, d.Vh ** 2, d.U @ d.Vh": [CUBE],
+    "(d := T.linalg.svd(a)).S, d.U[:, :3] ** 2, d.Vh ** 2, T.linalg.svdvals(b), T.linalg.svd(b).U ** 2": [
+        (4, 3),
+        (2, 2),
+    ],
+    "*[T.linalg.vector_norm(a, p, (0, 2), True) for p in (2, 1, 3, -1, math.inf, -math.inf)]": [CUBE],
+    "*[T.linalg.matrix_norm(a, p) for p in ('fro', 'nuc', 1, -1, 2, -2, math.inf, -math.inf)]": [CUBE],
+    "T.linalg.norm(a), T.linalg.norm(a[0], 2), T.linalg.norm(a, 1, (2, 0), True), T.linalg.norm(a, 3, dim=1)": [CUBE],
+}
+QKV = [(2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 2)]
+SEQUENCES = {
+    "F.conv1d(a, b, c, stride=2, padding=1), F.conv1d(a[0], b, padding='same', dilation=2)": [
+        (2, 2, 7),
+        (3, 2, 3),
+        (3,),
+    ],
+    "F.scaled_dot_product_attention(a, b, c), F.scaled_dot_product_attention(a, b, c, is_causal=True, scale=0.3)": QKV,
+    "F.scaled_dot_product_attention(a, b, c, const([[1, 0, 1, 1, 0], [0] * 5, [0, 0, 0, 0, 1]]).bool())": QKV,
+    "F.scaled_dot_product_attention(a, b, c, b[:1, :, None, :, 0] + const([[0.0], [-math.inf], [1.0]]))": QKV,
+    "F.scaled_dot_product_attention(T.cat([a, -a], 1), b, c, enable_gqa=True)": QKV,
+}
+
 CASES = [
     (expression, shapes)
-    for table in (ELEMENTWISE, REDUCTIONS, SHAPES, PRODUCTS, FUNCTIONAL, LOSSES, IN_PLACE)
+    for table in (ELEMENTWISE, REDUCTIONS, SHAPES, PRODUCTS, FUNCTIONAL, LOSSES, IN_PLACE, LINEAR_ALGEBRA, SEQUENCES)
     for expression, shapes in table.items()
 ]
 

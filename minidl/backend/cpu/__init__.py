@@ -2,11 +2,21 @@
 
     compiler, vectors, team, buffers    how a loop is compiled, vectorized, spread over threads and given memory
     layout, gemm                        transposition and the one matrix-product loop, which the rest build on
+    arranging, generator, program       the compiler's loops, written with assembly and vector_math
     the other files                     one kind of op each
 
 Loops take bare pointers and check no bounds, so each kernel's `accepts` and its Python half must.
 """
 
-from minidl.backend.cpu import adam, convolution, losses, normalization, pointwise, pooling, products, reductions
-
-__all__ = ["adam", "convolution", "losses", "normalization", "pointwise", "pooling", "products", "reductions"]
+# ruff: noqa: F401
+from minidl.backend.cpu import (
+    adam,
+    convolution,
+    indexing,
+    losses,
+    normalization,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+)

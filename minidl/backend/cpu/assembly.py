@@ -142,10 +142,12 @@ class Function:
         whole = self.value(f"bitcast {value.element}* {pointer} to {value.type}*")
         self.lines.append(f"store {value}, {value.type}* {whole}, align 1")
 
-    def prefetch(self, element: str, pointer: str) -> None:
-        """Start loading into the second-level cache. Any address is safe."""
+    def prefetch(self, element: str, pointer: str, first_level: bool = False) -> None:
+        """Start loading into the second-level cache, or the first. Any address is safe."""
         address = self.value(f"bitcast {element}* {pointer} to i8*")
-        self.lines.append(self.call("void", "llvm.prefetch.p0", [f"i8* {address}", "i32 0", "i32 2", "i32 1"]))
+        self.lines.append(
+            self.call("void", "llvm.prefetch.p0", [f"i8* {address}", "i32 0", f"i32 {2 + first_level}", "i32 1"])
+        )
 
     def module(self, parameters: str) -> str:
         """The text of a module in which this is the function `kernel`."""

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from minidl.backend.cpu.buffers import empty
-from minidl.backend.cpu.compiler import Floats, Loop, helper
+from minidl.backend.cpu.compiler import Floats, Ints, Loop, helper
 from minidl.backend.cpu.team import parts_for, run, share_of
 from minidl.backend.cpu.vectors import LANES, at, interleave, load, splat, stack_floats, store
 from minidl.backend.seam import fast
@@ -56,6 +56,29 @@ def _copy(part: int, parts: int, source: Floats, target: Floats, size: int) -> N
         store(target, i, stop - i, load(source, i, stop - i))
 
 
+@Loop
+def _copy_rows(part: int, parts: int, source: Floats, target: Floats, plan: Ints) -> None:
+    """`plan` has four lengths, and the first three steps of the source and of the target. Both last steps are 1."""
+    width, (start, stop) = plan[3], share_of(plan[0] * plan[1], part, parts)
+    for outer in range(start, stop):
+        i, j = outer // plan[1], outer % plan[1]
+        for k in range(plan[2]):
+            row, place = at(source, i * plan[4] + j * plan[5] + k * plan[6]), i * plan[7] + j * plan[8] + k * plan[9]
+            for n in range(0, width, LANES):
+                store(target, place + n, width - n, load(row, n, width - n))
+
+
+def copy_into(y: np.ndarray, x: np.ndarray) -> None:
+    """y[...] = x, for arrays of one shape."""
+    if x.size < _WORTH_A_LOOP or not 2 <= x.ndim <= 4 or not x.strides[-1] == y.strides[-1] == 4:
+        y[...] = x
+        return
+    ones, zeros = (1,) * (4 - x.ndim), (0,) * (4 - x.ndim)
+    plan = np.array([*x.shape[:-1], *ones, x.shape[-1], *x.strides[:-1], *zeros, *y.strides[:-1], *zeros])
+    plan[4:] //= 4
+    run(_copy_rows, parts_for(x.size, x.size), x, y, plan)
+
+
 def _as_transposed_matrices(x: np.ndarray) -> tuple[int, int, int] | None:
     """(count, rows, columns), if the memory of x is that many matrices and x reads each of them transposed."""
     for first in range(min(2, x.ndim - 1)):
@@ -74,7 +97,7 @@ def row_major_copy(x: np.ndarray) -> np.ndarray:
     elif (matrices := _as_transposed_matrices(x)) and min(matrices[1:]) > 2:
         run(_transpose, parts_for(x.size, x.size), x, y, *matrices)
     else:
-        y[...] = x
+        copy_into(y, x)
     return y
 
 
@@ -104,6 +127,14 @@ def _flattens_an_image(x: np.ndarray, *, shape: tuple[int, ...]) -> bool:
     return x.transpose(0, 2, 3, 1).flags.c_contiguous and shape in ((len(x), -1), (len(x), x[0].size), (-1, x[0].size))
 
 
+def _joins_heads(x: np.ndarray, *, shape: tuple[int, ...]) -> bool:
+    """Nor can merging two last axes that a transpose has brought together, as after attention."""
+    is_apart = x.ndim == 4 and min(x.shape[2:]) > 1 and x.strides[2] != x.shape[3] * x.strides[3]
+    is_merged = is_apart and shape in ((*x.shape[:2], -1), (*x.shape[:2], x.shape[2] * x.shape[3]))
+    return is_merged and x.size >= _WORTH_A_LOOP and are_float32(x)
+
+
+@fast("reshape", "cpu", _joins_heads)
 @fast("reshape", "cpu", _flattens_an_image)
 def _flatten(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
     return row_major_copy(x).reshape(shape)

@@ -61,19 +61,15 @@ def _three(table: Floats, index: int, channels: int, c: int) -> tuple[Vector, Ve
 
 
 @inline
-def _site(
-    x: Floats, affine: Floats, size: int, corner: int, steps: tuple, count: int, terms: tuple, form: tuple
-) -> tuple:
+def _site(x: Floats, corner: int, steps: tuple, count: int, terms: tuple, side: int) -> tuple:
     """For one output pixel: z before the ReLU, and the cell of the pool that it came from with its x - center."""
-    (center, scale, shift), (side, elementwise) = terms, form
+    center, scale, shift = terms
     best, best_cell, best_d = splat(0), splat(0), splat(0)
     for cell in range(side * side):
         place = corner + cell // side * steps[0] + cell % side * steps[1]
         prefetch(x, place + _AHEAD)
         d = load(x, place, count) - center
         z = multiply_add(d, scale, shift)
-        if elementwise:
-            z = multiply_add(z, load(affine, place, count), load(affine, size + place, count))
         if cell == 0:
             best, best_d = z, d
         else:
@@ -92,11 +88,8 @@ class Passes(NamedTuple):
 
 
 @functools.cache
-def passes(side: int, elementwise: bool) -> Passes:
-    """The loops for a pool of `side` 1 (none) or 2. Their rows and width are the output's.
-
-    If `elementwise`, z is then scaled and shifted by `affine`, (2, H, W, C), as in layer norm.
-    """
+def passes(side: int) -> Passes:
+    """The loops for a pool of `side` 1 (none) or 2. Their rows and width are the output's."""
 
     @Loop
     def forward(
@@ -104,7 +97,6 @@ def passes(side: int, elementwise: bool) -> Passes:
         parts: int,
         x: Floats,
         terms: Floats,
-        affine: Floats,
         sets: int,
         rows_per_set: int,
         width: int,
@@ -121,7 +113,7 @@ def passes(side: int, elementwise: bool) -> Passes:
                 for c in range(0, channels, LANES):
                     own, count = _three(terms, n, channels, c), channels - c
                     corner = top + j * side * channels + c
-                    z = _site(at(x, n * size), affine, size, corner, steps, count, own, (side, elementwise))[0]
+                    z = _site(at(x, n * size), corner, steps, count, own, side)[0]
                     store(y, (row * width + j) * channels + c, count, if_at_most(z, floor, 0, z))
 
     @Loop
@@ -130,7 +122,6 @@ def passes(side: int, elementwise: bool) -> Passes:
         parts: int,
         x: Floats,
         terms: Floats,
-        affine: Floats,
         sets: int,
         rows_per_set: int,
         width: int,
@@ -139,9 +130,8 @@ def passes(side: int, elementwise: bool) -> Passes:
         dy: Floats,
         sums: Doubles,
         wide: int,
-        affine_gradient: Floats,
     ) -> None:
-        """The sums of dz and dz * (x - center), laid out as in `moments`; and each part's gradient for `affine`."""
+        """The sums of dz and dz * (x - center), laid out as in `moments`."""
         floor, steps = splat(0.0 if relu else math.nan), (side * width * channels, channels)
         size = rows_per_set * side * steps[0]
         first, last = share_of(sets, part, parts) if sets > 1 else (0, 1)
@@ -153,21 +143,10 @@ def passes(side: int, elementwise: bool) -> Passes:
                     own, count, total, products = _three(terms, n, channels, c), channels - c, splat(0), splat(0)
                     for j in range(width):
                         corner = row * side * steps[0] + j * side * channels + c
-                        z, winner, d = _site(
-                            at(x, n * size), affine, size, corner, steps, count, own, (side, elementwise)
-                        )
+                        z, _, d = _site(at(x, n * size), corner, steps, count, own, side)
                         output = ((n * rows_per_set + row) * width + j) * channels + c
                         prefetch(dy, output + _AHEAD)
                         dz = if_at_most(z, floor, 0, load(dy, output, count))
-                        if elementwise:
-                            weight, unscaled, into = splat(0), d * own[1] + own[2], at(affine_gradient, part * 2 * size)
-                            for cell in range(side * side):
-                                place = corner + cell // side * steps[0] + cell % side * steps[1]
-                                share = if_equal(winner, cell, dz, 0)
-                                weight = if_equal(winner, cell, load(affine, place, count), weight)
-                                store(into, place, count, load(into, place, count) + share * unscaled)
-                                store(into, size + place, count, load(into, size + place, count) + share)
-                            dz = dz * weight
                         total, products = total + dz, products + dz * d
                         if j % LONGEST_RUN == LONGEST_RUN - 1 or j == width - 1:
                             add_to_doubles(block, c, total)
@@ -180,7 +159,6 @@ def passes(side: int, elementwise: bool) -> Passes:
         parts: int,
         x: Floats,
         terms: Floats,
-        affine: Floats,
         sets: int,
         rows_per_set: int,
         width: int,
@@ -202,13 +180,13 @@ def passes(side: int, elementwise: bool) -> Passes:
                     own, count = _three(terms, n, channels, c), channels - c
                     direct, spread, offset = _three(slopes, n, channels, c)
                     corner = top + j * side * channels + c
-                    z, winner, _ = _site(image, affine, size, corner, steps, count, own, (side, elementwise))
+                    z, winner, _ = _site(image, corner, steps, count, own, side)
                     output = (row * width + j) * channels + c
                     prefetch(dy, output + _AHEAD)
                     dz = if_at_most(z, floor, 0, load(dy, output, count)) * direct
                     for cell in range(side * side):
                         place = corner + cell // side * steps[0] + cell % side * steps[1]
-                        share = if_equal(winner, cell, dz * load(affine, place, count) if elementwise else dz, 0)
+                        share = if_equal(winner, cell, dz, 0)
                         prefetch(target, place + _AHEAD)
                         store(target, place, count, share + (load(image, place, count) - own[0]) * spread + offset)
 

@@ -1,4 +1,4 @@
-"""Batch, group, instance and layer norm, given statistics, and running ones."""
+"""Norms with a weight for each channel, given statistics, and running ones."""
 
 from __future__ import annotations
 
@@ -26,7 +26,6 @@ class _Plan(NamedTuple):
     channel_axes: int  # 2 for group norm's (N, groups, C / groups, ...)
     sets: int  # of statistics: N, or 1 if they span the batch
     group: int  # how many channels share them
-    elementwise: bool  # whether weight and bias vary over pixels too
 
     def inward(self, x: np.ndarray) -> np.ndarray:
         first = 1 + self.channel_axes
@@ -44,18 +43,18 @@ class _Plan(NamedTuple):
 def _plan(shape: Shape, axes: Shape, vector_shapes: tuple[Shape, ...], pool: bool) -> _Plan | None:
     rank = len(shape)
     if rank == 5 and axes == (2, 3, 4):
-        plan = _Plan(2, shape[0], shape[2], False)
+        plan = _Plan(2, shape[0], shape[2])
     elif rank == 4 and axes in ((2, 3), (1, 2, 3)):
-        plan = _Plan(1, shape[0], shape[1] if 1 in axes else 1, set(vector_shapes) == {shape[1:]})
+        plan = _Plan(1, shape[0], shape[1] if 1 in axes else 1)
     elif 2 <= rank <= 4 and axes == (0, *range(2, rank)):
-        plan = _Plan(1, 1, 1, False)
+        plan = _Plan(1, 1, 1)
     else:
         return None
     pixels = shape[1 + plan.channel_axes :]
     if (0 not in axes and math.prod(pixels) < _FEWEST_PIXELS) or (pool and (len(pixels) != 2 or min(pixels) < 2)):
         return None
     by_channel = shape[1 : 1 + plan.channel_axes] + (1,) * len(pixels)
-    return plan if plan.elementwise or set(vector_shapes) <= {by_channel, (1, *by_channel)} else None
+    return plan if set(vector_shapes) <= {by_channel, (1, *by_channel)} else None
 
 
 def _plan_for(
@@ -95,11 +94,6 @@ def _run_norm(
         exact,
     )
 
-    by_pixel = None
-    if plan.elementwise:
-        by_pixel = empty(2, *shape[1:])
-        by_pixel[0], by_pixel[1] = (start if v is None else v for v, start in zip(affine, (1, 0), strict=True))
-        by_pixel, affine = plan.inward(by_pixel), (None, None)
     weight = np.ones(channels, np.float32) if affine[0] is None else row_major(affine[0])
     bias = np.zeros(channels, np.float32) if affine[1] is None else row_major(affine[1])
     if not given:
@@ -107,9 +101,9 @@ def _run_norm(
     run(norm_terms.forward_terms, 1, *by_channel, x, weight, bias, *statistics)
 
     side = 2 if pool and height % 2 == width % 2 == 0 else 1  # odd sizes are pooled afterwards
-    loops, y = norm_loops.passes(side, plan.elementwise), empty(samples, height // side, width // side, channels)
+    loops, y = norm_loops.passes(side), empty(samples, height // side, width // side, channels)
     row = width // side if len(shape) > 2 else math.gcd(samples, 32)
-    over_x = x, terms, by_pixel, sets, pixels // (side * side * row), row, channels, relu
+    over_x = x, terms, sets, pixels // (side * side * row), row, channels, relu
     run(loops.forward, parts, *over_x, y)
     unpool = None
     if pool and side == 1:
@@ -117,15 +111,14 @@ def _run_norm(
 
     def backward(dy: np.ndarray, wants_dx: bool) -> tuple[np.ndarray | None, ...]:
         dy, sums = unpool(plan.inward(dy)) if unpool else plan.inward(dy), np.zeros((sets, blocks, 2, wide))
-        shares = np.zeros((parts, 2, height, width, channels), np.float32) if plan.elementwise else None
-        run(loops.gradient_sums, parts, *over_x, dy, sums, wide, shares)
+        run(loops.gradient_sums, parts, *over_x, dy, sums, wide)
         slopes, gradients = empty(sets, 3, channels), np.zeros((2, channels), np.float32)
         run(norm_terms.backward_terms, 1, *by_channel[:2], sums, terms, exact, slopes, gradients)
         dx = None
         if wants_dx:
             run(loops.backward, parts, *over_x, dy, slopes, dx := empty(*x.shape))
             dx = plan.outward(dx, shape)
-        return dx, *(gradients if shares is None else shares.sum(0).transpose(0, 3, 1, 2))
+        return dx, *gradients
 
     return plan.outward(y, shape), backward
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import threading
@@ -11,12 +12,9 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from minidl.backend.cpu.compiler import Floats, Loop
-from minidl.backend.cpu.gemm import matmul
+from minidl.backend.cpu.gemm import batched_matmul, matmul
 from minidl.backend.cpu.layout import are_float32, row_major
 from minidl.backend.cpu.reductions import sum_rows
-from minidl.backend.cpu.team import parts_for, run, share_of
-from minidl.backend.cpu.vectors import LANES, load, store
 from minidl.backend.seam import fast
 from minidl.backend.threads import get_num_threads
 
@@ -36,10 +34,14 @@ def _multiplications(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def _suits_our_loop(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.ndim == b.ndim == 2 and are_float32(a, b) and b.shape[1] >= 4 and _multiplications(a, b) > _TINY
+    return max(a.ndim, b.ndim) <= 4 and are_float32(a, b) and b.shape[-1] >= 4 and _multiplications(a, b) > _TINY
 
 
-fast("matrix_product", "cpu", _suits_our_loop)(matmul)
+@fast("matrix_product", "cpu", _suits_our_loop)
+def _our_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.size == math.prod(a.shape[-2:]) and b.size == math.prod(b.shape[-2:]):
+        return matmul(a.reshape(a.shape[-2:]), b.reshape(b.shape[-2:]))[(None,) * (max(a.ndim, b.ndim) - 2)]
+    return batched_matmul(a, b)
 
 
 @fast("matrix_product", "cpu", lambda a, b: _multiplications(a, b) > _TINY)
@@ -48,27 +50,21 @@ def _blas_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a @ b
 
 
-@Loop
-def _add_to_rows(part: int, parts: int, y: Floats, bias: Floats, rows: int, width: int) -> None:
-    start, stop = share_of(rows, part, parts)
-    for row in range(start * width, stop * width, width):
-        for j in range(0, width, LANES):
-            store(y, row + j, width - j, load(y, row + j, width - j) + load(bias, j, width - j))
-
-
 def _accepts_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> bool:
-    return (
-        x.ndim == weight.ndim == 2 and are_float32(x, weight, bias) and (bias is None or bias.shape == weight.shape[:1])
-    )
+    return weight.ndim == 2 and are_float32(x, weight, bias) and (bias is None or bias.shape == weight.shape[:1])
 
 
 @fast("linear", "cpu", _accepts_linear)
 def _linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> tuple[np.ndarray, Callable[..., Any]]:
     def backward(dy: np.ndarray, wanted: Sequence[bool]) -> tuple[np.ndarray | None, ...]:
-        dx = matmul(dy, weight) if wanted[0] else None
-        return dx, matmul(dy.T, x) if wanted[1] else None, sum_rows(row_major(dy)[None])[0] if wanted[2] else None
+        dy = _as_matrix(dy)
+        dx = matmul(dy, weight).reshape(x.shape) if wanted[0] else None
+        return dx, matmul(dy.T, rows) if wanted[1] else None, sum_rows(row_major(dy)[None])[0] if wanted[2] else None
 
-    y = matmul(x, weight.T)
-    if bias is not None:
-        run(_add_to_rows, parts_for(y.size // 4, len(y)), y, row_major(bias), *y.shape)
-    return y, backward
+    rows = _as_matrix(x)
+    y = matmul(rows, weight.T, None if bias is None else row_major(bias))
+    return y.reshape(*x.shape[:-1], -1), backward
+
+
+def _as_matrix(x: np.ndarray) -> np.ndarray:
+    return x if x.ndim == 2 else row_major(x).reshape(-1, x.shape[-1])

@@ -65,8 +65,9 @@ def _two_to_the(n: Vector) -> Vector:
 
 
 def _exp(x: Vector) -> Vector:
-    n, p = _split_exponential(_within(x, -104, 89))
-    return (p + 1) * _two_to_the(n >> 1) * _two_to_the(n - (n >> 1))  # in two steps, which reach both 0 and inf
+    is_zero = x < -104  # to get there by way of subnormal numbers is very slow, and masks are full of -inf
+    n, p = _split_exponential(is_zero.choose(0, (x > 89).choose(89, x)))
+    return is_zero.choose(0, (p + 1) * _two_to_the(n >> 1) * _two_to_the(n - (n >> 1)))  # two steps, to reach inf
 
 
 def _moderate_expm1(x: Vector) -> Vector:
@@ -102,6 +103,34 @@ def _log1p(x: Vector) -> Vector:
     return (u.equals(1) | x.equals(math.inf)).choose(x, _log(u) * (x / (u - 1)))
 
 
+def _cosh(x: Vector) -> Vector:
+    root = _exp(x.intrinsic("fabs") * 0.5)  # e^x itself overflows a little before cosh does
+    return root * 0.5 * root + x.like(0.5) / (root * root)
+
+
+def _sinh(x: Vector) -> Vector:
+    size = x.intrinsic("fabs")
+    e = _moderate_expm1(_within(size, 0, 20))
+    return (size > 20).choose(_cosh(x), (e + e / (e + 1)) * 0.5).intrinsic("copysign", x)
+
+
+def _arcsinh(x: Vector) -> Vector:
+    size = x.intrinsic("fabs")
+    is_huge, excess = size > 1e8, size * size / ((size * size + 1).intrinsic("sqrt") + 1)
+    y = _log1p(is_huge.choose(size, size + excess)) + is_huge.choose(x.like(math.log(2)), 0)
+    return y.intrinsic("copysign", x)
+
+
+def _arctan(x: Vector) -> Vector:
+    """The angle is measured from the nearest of 0, 45 and 90 degrees, where the series converges quickly."""
+    size = x.intrinsic("fabs")
+    is_low, is_high = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    t = is_low.choose(size, is_high.choose(-1, size - 1)) / is_low.choose(1, is_high.choose(size, size + 1))
+    start = is_low.choose(0, is_high.choose(x.like(math.pi / 2), math.pi / 4))
+    series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(9)])
+    return t.intrinsic("fmuladd", series, start).intrinsic("copysign", x)
+
+
 def _erf(x: Vector) -> Vector:
     size = x.intrinsic("fabs")
     far = x.like(1) - (_moderate_expm1(_polynomial(_within(size, 1, 4) - 1, _ERF_FAR)) + 1)
@@ -118,4 +147,6 @@ def _power(x: Vector, exponent: Vector) -> Vector:
     return is_one.choose(1, y)
 
 
-_VECTORIZED: dict[str, Any] = {f.__name__[1:]: f for f in (_exp, _expm1, _tanh, _log, _log1p, _erf, _power)}
+_VECTORIZED: dict[str, Any] = {
+    f.__name__[1:]: f for f in (_exp, _expm1, _tanh, _log, _log1p, _erf, _power, _sinh, _cosh, _arcsinh, _arctan)
+}

@@ -12,9 +12,9 @@ import numpy as np
 
 from minidl.backend.cpu.buffers import empty
 from minidl.backend.cpu.compiler import Floats, Ints, Loop, call
+from minidl.backend.cpu.fitted_products import Products, for_winograd, strip_width, whole_blocks
 from minidl.backend.cpu.team import parts_for, run, share_of
 from minidl.backend.cpu.vectors import LANES, at, whole_vectors
-from minidl.backend.cpu.winograd_products import Products, generated, strip_width, whole_blocks
 from minidl.backend.cpu.winograd_transforms import from_filters, from_tiles, to_filters, to_tiles
 
 
@@ -72,7 +72,7 @@ def _run(x: np.ndarray, y: np.ndarray, u: np.ndarray | None, padding: tuple[int,
         products = Products((plane, 1, wide_in), m_steps, u_steps, inputs, wide_out, lines)
     else:
         products = Products((plane, wide_in, 1), u_steps, m_steps, chunk, wide_out, lines)
-    (multiply, _code), filters = generated(products), empty(parts, 36, u_plane) if u is None else u
+    (multiply, _code), filters = for_winograd(products), empty(parts, 36, u_plane) if u is None else u
     plan = np.array([*x.shape, *y.shape, *padding, tiles, chunk, wide_in, plane, u_plane, *tile_sizes])
     run(_convolve, parts, to_tiles.address, multiply, x, y, filters, empty(parts, 36, plane), plan, u is None)
     return filters

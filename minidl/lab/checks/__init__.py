@@ -15,6 +15,7 @@ from minidl.lab.checks.specimen import MODES, Finding, Result, Specimen, describ
 from minidl.tensor.modes import enable_grad
 
 _SHAPES = (32, 64, 4, 4), (32, 64)  # as after a convolution, and after a linear layer
+_TOKENS = 4, 8, 64
 _MAX_VALUES = 2**23
 
 
@@ -36,6 +37,7 @@ _CHECKS: dict[str, Callable[[Specimen], Result]] = {
     "shift": properties.shift_invariance,
     "scale": properties.scale_invariance,
     **_in_both_modes("other samples", properties.batch_dependence),
+    **_in_both_modes("other positions", properties.position_dependence),
     "train/eval gap": properties.train_eval_gap,
     **_in_both_modes("batch of 1", inputs.single_sample),
     "time and memory": properties.cost,
@@ -66,11 +68,14 @@ class NormCheck:
         return "\n".join([*lines, f"Faults: {'; '.join(failed)}." if failed else "No faults."])
 
 
-def check_norm(norm: str, shape: Sequence[int] | None = None) -> NormCheck:
+def check_norm(norm: str, shape: Sequence[int] | None = None, *, feature_axis: int = 1) -> NormCheck:
     """Check a norm for faults, and measure its properties. `norm` is anything that `nn.make_norm` takes.
 
     `shape` is the input's, with the batch first. By default (32, 64, 4, 4) and (32, 64) are both tried, and a norm
-    need only take one of them. The checks run on the CPU, and leave the random state as it was.
+    need only take one of them; tokens (4, 8, 64) then show whether it mixes positions. For every check on tokens or
+    heads, give their shape and `feature_axis=-1`.
+
+    The checks run on the CPU, and leave the random state as it was.
     """
     if shape is not None and not (
         len(shape) > 1 and shape[0] > 1 and min(shape) > 0 and np.prod(shape, dtype=float) <= _MAX_VALUES
@@ -78,7 +83,8 @@ def check_norm(norm: str, shape: Sequence[int] | None = None) -> NormCheck:
         raise ValueError(
             f"shape must be (N, C, ...) with at least 2 samples and at most {_MAX_VALUES:,} values, not {tuple(shape)}"
         )
-    specimens = [Specimen(norm, tuple(shape)) for shape in (_SHAPES if shape is None else [shape])]
+    shapes = [shape] if shape is not None else _SHAPES if feature_axis == 1 else [_TOKENS]
+    specimens = [Specimen(norm, tuple(each), feature_axis) for each in shapes]
     findings = []
     with kept_random_state(), enable_grad(), np.errstate(all="ignore"):
         _require_buildable(specimens)
@@ -90,6 +96,12 @@ def check_norm(norm: str, shape: Sequence[int] | None = None) -> NormCheck:
                 )
             else:
                 findings += [Finding(specimen.shape, name, *_run(check, specimen)) for name, check in _CHECKS.items()]
+        if shapes is _SHAPES and not refusals[1]:  # a token counts as a sample, so the other checks have been made
+            tokens, names = (
+                Specimen(norm, _TOKENS, -1),
+                [name for name in _CHECKS if name.startswith("other positions")],
+            )
+            findings += [Finding(_TOKENS, name, *_run(_CHECKS[name], tokens)) for name in names]
     return NormCheck(norm, findings)
 
 

@@ -2,6 +2,7 @@
 
 import time
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def _invariance(specimen: Specimen, change: np.ufunc) -> Result:
     norm, x = specimen.used(), specimen.batch()
     before, rng = output(norm, x, training=True), np.random.default_rng(0)
     ignored = []
-    for name, axis in (("the whole batch", None), ("each sample", 0), ("each channel", 1)):
+    for name, axis in (("the whole batch", None), ("each sample", 0), ("each channel", specimen.feature_axis % x.ndim)):
         amount = rng.uniform(2, 4, [n if i == axis else 1 for i, n in enumerate(x.shape)]).astype(x.dtype)
         if difference(output(norm, change(x, amount), training=True), before) < NEGLIGIBLE:
             ignored.append(name)
@@ -45,6 +46,20 @@ def batch_dependence(specimen: Specimen, training: bool) -> Result:
     return "property", "a sample's output is independent of the others"
 
 
+def position_dependence(specimen: Specimen, training: bool) -> Result:
+    """Whether the first token or pixel notices a change in the later ones. In a causal model, that leaks the future."""
+    norm, x, changed = specimen.used(), specimen.batch(), 2 * specimen.batch(4) + 1
+    if x.ndim == 2:
+        return "property", "this input has only one position"
+    first = (..., 0, slice(None)) if specimen.feature_axis == -1 else (..., 0)
+    changed[first] = x[first]
+    change = difference(output(norm, changed, training)[first], output(norm, x, training)[first])
+    if change <= 1e-5:
+        return "property", "a position's output is independent of the other positions"
+    leak = ". In a causal model, that leaks the future" * (specimen.feature_axis == -1)
+    return "property", f"a position's output depends on the others (changing them moves it by {change:.0e}){leak}"
+
+
 def train_eval_gap(specimen: Specimen) -> Result:
     batches = [specimen.batch(seed) for seed in range(1, 7)]
     norm, x = train_on(specimen.new(), batches * (_SETTLING_STEPS // len(batches))), specimen.batch()
@@ -58,7 +73,7 @@ def train_eval_gap(specimen: Specimen) -> Result:
 
 def cost(specimen: Specimen) -> Result:
     """Forward and backward, beside batch norm on the same input."""
-    norms = specimen.new().train(), Specimen("batch", specimen.shape).new()
+    norms = specimen.new().train(), replace(specimen, norm="batch").new()
     seconds, baseline_seconds = fastest_seconds(norms[0], specimen)
     memory, baseline_memory = (_peak_bytes(norm, specimen.batch()) for norm in norms)
     return "property", (
@@ -69,7 +84,7 @@ def cost(specimen: Specimen) -> Result:
 
 def fastest_seconds(norm: Module, specimen: Specimen) -> tuple[float, float]:
     """The best times of `norm` and of batch norm, which take turns."""
-    x, norms = specimen.batch(), (norm, Specimen("batch", specimen.shape).new())
+    x, norms = specimen.batch(), (norm, replace(specimen, norm="batch").new())
     return tuple(np.min([[_seconds(each, x) for each in norms] for _ in range(_TIMED_STEPS)], axis=0))
 
 

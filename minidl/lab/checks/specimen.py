@@ -40,6 +40,7 @@ class Specimen:
 
     norm: str
     shape: tuple[int, ...]
+    feature_axis: int = 1
 
     @cached_property
     def widest(self) -> np.dtype:
@@ -53,14 +54,15 @@ class Specimen:
 
     def batch(self, seed: int = 0, dtype: np.dtype = float32) -> np.ndarray:
         """Normal draws whose mean and spread differ from channel to channel, and from a norm's initial 0 and 1."""
-        channels = np.linspace(-1, 1, self.shape[1]).reshape(-1, *[1] * (len(self.shape) - 2))
+        channels = np.linspace(-1, 1, self.shape[self.feature_axis])
+        channels = channels.reshape(-1, *[1] * (len(self.shape) - 2)) if self.feature_axis == 1 else channels
         return (np.random.default_rng(seed).normal(0.5 + channels, 1.5 - channels / 2, self.shape)).astype(dtype)
 
     def new(self, dtype: np.dtype = float32, seed: int = 0) -> Module:
         manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
-        return make_norm(self.norm, self.shape[1:]).to(dtype)
+        return make_norm(self.norm, self.shape[1:], feature_axis=self.feature_axis).to(dtype)
 
     def used(self, dtype: np.dtype = float32) -> Module:
         """The norm as some training leaves it. A weight of 1 or a bias of 0 would hide many a mistake."""

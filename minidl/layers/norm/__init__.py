@@ -1,7 +1,7 @@
 """The normalization layers, one family a file. `minidl.layers` offers all that is listed here."""
 
 from minidl.layers.norm.batch import BatchNorm1d, BatchNorm2d, FrozenBatchNorm, PerActivationBatchNorm
-from minidl.layers.norm.dynamic_tanh import DynamicTanh
+from minidl.layers.norm.dynamic_tanh import DynamicErf, DynamicTanh
 from minidl.layers.norm.evonorm import EvoNormB0, EvoNormS0
 from minidl.layers.norm.filter_response import FilterResponseNorm
 from minidl.layers.norm.ghost import GhostBatchNorm
@@ -15,11 +15,14 @@ from minidl.layers.norm.statistics import hold_statistics, recalibrate_statistic
 from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.weights import remove_parametrizations, spectral_norm, weight_norm, weight_standardization
+from minidl.layers.norm.whiten import DecorrelatedBatchNorm
 
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchRenorm",
+    "DecorrelatedBatchNorm",
+    "DynamicErf",
     "DynamicTanh",
     "EvoNormB0",
     "EvoNormS0",

@@ -1,10 +1,11 @@
-"""Dynamic tanh, DyT (arXiv:2503.10622): a squashing function in place of a norm, with no statistics at all."""
+"""Squashing functions in place of a norm, with no statistics: DyT (arXiv:2503.10622) and Derf (arXiv:2512.10938)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from minidl.layers.module import Parameter
 from minidl.layers.norm.base import AffineNorm, check_channels, check_last_axes, check_number, per_channel
-from minidl.ops.creation import full
+from minidl.ops.creation import full, zeros
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import shape_of
 
@@ -42,7 +43,25 @@ class DynamicTanh(AffineNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.channels_last:
-            check_last_axes("DynamicTanh", x, self.normalized_shape, self.weight, self.bias)
-            return dynamic_tanh(x, self.alpha, self.weight, self.bias)
-        check_channels("DynamicTanh", x, self.normalized_shape[0])
-        return dynamic_tanh(x, self.alpha, *per_channel(x, self.weight, self.bias))
+            check_last_axes(type(self).__name__, x, self.normalized_shape, self.weight, self.bias)
+            return self._squashed(x, self.weight, self.bias)
+        check_channels(type(self).__name__, x, self.normalized_shape[0])
+        return self._squashed(x, *per_channel(x, self.weight, self.bias))
+
+    def _squashed(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
+        return dynamic_tanh(x, self.alpha, weight, bias)
+
+
+class DynamicErf(DynamicTanh):
+    """weight * erf(alpha * x + shift) + bias, with one learned `alpha` and one learned `shift`, which starts at 0."""
+
+    def __init__(self, normalized_shape: int | Sequence[int], alpha: float = 0.5, channels_last: bool = True) -> None:
+        super().__init__(normalized_shape, alpha, channels_last)
+        self.shift = Parameter(zeros(1))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.shift.data.zero_()
+
+    def _squashed(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
+        return (weight * (self.alpha * x + self.shift).erf() + bias).to(x.dtype)

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minidl.compile import fused_when_large
 from minidl.layers.norm.base import AffineNorm, check_last_axes, checked_eps
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape, shape_of
 
 
+@fused_when_large
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -22,6 +24,7 @@ def layer_norm(
     return normalize_over(input, weight, bias, axes=_last_axes(input, shape), eps=eps)[0]
 
 
+@fused_when_large
 def rms_norm(
     input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from minidl.layers.linear import Identity
 from minidl.layers.module import Module
 from minidl.layers.norm.batch import BatchNorm1d, BatchNorm2d, PerActivationBatchNorm
-from minidl.layers.norm.dynamic_tanh import DynamicTanh
+from minidl.layers.norm.dynamic_tanh import DynamicErf, DynamicTanh
 from minidl.layers.norm.evonorm import EvoNormB0, EvoNormS0
 from minidl.layers.norm.filter_response import FilterResponseNorm
 from minidl.layers.norm.ghost import GhostBatchNorm
@@ -19,6 +19,8 @@ from minidl.layers.norm.local_response import LocalResponseNorm
 from minidl.layers.norm.renorm import BatchRenorm
 from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
+from minidl.layers.norm.tokens import put_features_last
+from minidl.layers.norm.whiten import DecorrelatedBatchNorm
 from minidl.specs import build, load_from_file, parse_spec
 from minidl.tensor.arguments import shape_of
 
@@ -51,19 +53,25 @@ def norm_names() -> list[str]:
     return list(_builders)
 
 
-def make_norm(name: str, shape: int | Sequence[int], **options: Any) -> Module:
+def make_norm(name: str, shape: int | Sequence[int], *, feature_axis: int = 1, **options: Any) -> Module:
     """A new norm layer for samples of `shape`, which is (C,), (C, L) or (C, H, W).
 
     `name` is one of `norm_names()` or "file.py:MyNorm". Options may follow it, as in "group:groups=8,eps=1e-3";
     those passed as keywords win.
+
+    With `feature_axis=-1` the input is tokens (N, T, D) or heads (N, H, T, D), and only D matters in `shape`. The norm
+    is built for (D,), and each token counts as a sample.
     """
     sample = shape_of([shape])
     if not 1 <= len(sample) <= 3 or min(sample) < 1:
         raise ValueError(f"shape is that of one sample, (C,) or (C, H, W), without the batch axis; got {sample}")
-    return build_norm(name, sample, options)
+    return build_norm(name, sample, options, feature_axis)
 
 
-def build_norm(text: str, shape: SampleShape, options: dict[str, Any]) -> Module:
+def build_norm(text: str, shape: SampleShape, options: dict[str, Any], feature_axis: int) -> Module:
+    if feature_axis not in (1, -1):
+        raise ValueError(f"feature_axis must be 1, for (N, C, ...), or -1, for (N, ..., D); got {feature_axis!r}")
+    shape = shape if feature_axis == 1 else shape[-1:]
     file, name, written_options = parse_spec(text)
     builder = load_from_file(file, name) if file else _registered(name)
     try:
@@ -74,6 +82,8 @@ def build_norm(text: str, shape: SampleShape, options: dict[str, Any]) -> Module
     if not isinstance(norm, Module):
         raise TypeError(f"the norm {name!r} must be an nn.Module, but is a {type(norm).__name__}")
     vars(norm)["_sample_shape"] = shape  # marks the layer as a norm for `replace_norms`
+    if feature_axis == -1:
+        put_features_last(norm, shape[0])
     return norm
 
 
@@ -127,6 +137,12 @@ def _evonorm_s0(shape: SampleShape, groups: int | None = None, eps: float = 1e-5
     return EvoNormS0(_default_groups(shape) if groups is None else groups, shape[0], eps)
 
 
+def _whiten(shape: SampleShape, groups: int | None = None, **options: Any) -> Module:
+    """By default, the fewest groups of at most 16 channels."""
+    fewest = next(n for n in range(-(-shape[0] // 16), shape[0] + 1) if shape[0] % n == 0)
+    return build(DecorrelatedBatchNorm, fewest if groups is None else groups, shape[0], **options)
+
+
 def _default_groups(shape: SampleShape) -> int:
     """The most groups, up to the paper's 32, that leave each 4 channels and 16 values to take statistics of."""
     channels = shape[0]
@@ -156,6 +172,8 @@ _builders.update(
         "switchable": _by_channels(SwitchableNorm),
         "sync": _by_channels(SyncBatchNorm),
         "none": lambda shape: Identity(),
+        "derf": lambda shape, alpha=0.5: DynamicErf(shape[0], alpha, channels_last=False),
+        "whiten": _whiten,
     }
 )
 _built_in.update(_builders)

@@ -6,6 +6,7 @@ from typing import Any
 
 from minidl.layers.module import Module
 from minidl.layers.norm.running import RunningNorm
+from minidl.layers.norm.tokens import with_channels_second
 from minidl.restoring import restoring
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
@@ -84,7 +85,7 @@ class _Tally:
         self.var: Tensor | float = 0.0
 
     def add(self, norm: Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        x = inputs[0].double()
+        x = with_channels_second(norm, inputs[0]).double()
         axes = (0, *range(1 + self.kept_axes, x.ndim))
         mean, var = x.mean(axes), x.var(axes, correction=0 if self.pooled else 1)
         if not var.isfinite().all():

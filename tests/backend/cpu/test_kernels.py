@@ -155,7 +155,7 @@ def test_nan_wins_a_max_pool_and_passes_a_relu():
 
 @settings(generated, max_examples=150)
 @given(
-    st.sampled_from(["batch", "instance", "layer", "elementwise", "group"]),
+    st.sampled_from(["batch", "instance", "layer", "group"]),
     batch_sizes,
     channel_counts,
     pairs(2, 8),
@@ -168,7 +168,6 @@ def test_normalize(kind, n, c, size, parameters, center, unbiased, relu, pool, l
         "batch": ((n, c, *size), (0, 2, 3), (c, 1, 1)),
         "instance": ((n, c, *size), (2, 3), (c, 1, 1)),
         "layer": ((n, c, *size), (1, 2, 3), (c, 1, 1)),
-        "elementwise": ((n, c, *size), (1, 2, 3), (c, *size)),
         "group": ((n, 2, c, *size), (2, 3, 4), (2, c, 1, 1)),
     }[kind]
     options = {"axes": axes, "eps": 1e-3, "center": center, "correction": int(unbiased), "relu": relu, "pool": pool}
@@ -287,3 +286,35 @@ def test_running_statistics(poison):
     with seam.reference_kernels():
         exact = statistics(minidl.float64)
     np.testing.assert_allclose(statistics(minidl.float32), exact, atol=1e-6)
+
+
+@pytest.mark.parametrize("fitted", [True, False])
+@pytest.mark.parametrize("layout", ["row-major", "channels-last", "strided", "reversed"])
+def test_batched_products_and_linear_layers_on_tokens(layout, fitted, monkeypatch):
+    from minidl.backend.cpu import gemm
+
+    monkeypatch.setattr(gemm, "_WORTH_FITTING", 0 if fitted else 2**60)
+    gemm._plan.cache_clear(), gemm._batched_plan.cache_clear()
+    for shapes in [(3, 2, 18, 33), (3, 2, 33, 70)], [(2, 1, 17, 40), (3, 40, 32)], [(1, 400, 300), (300, 37)]:
+        check("matrix_product", lambda a, b: a @ b, shapes, layout)
+    for shapes in [(2, 203, 40), (70, 40), (70,)], [(2, 3, 1500), (33, 1500), (33,)], [(4, 20), (700, 20), (700,)]:
+        check("linear", F.linear, shapes, layout)
+    gemm._plan.cache_clear(), gemm._batched_plan.cache_clear()
+
+
+@pytest.mark.parametrize("layout", ["row-major", "channels-last", "strided"])
+def test_the_gradients_of_slices_and_embeddings(layout):
+    def heads(x):
+        return x[1:, :, 35:].reshape(8, 61, 5, 7).transpose(1, 2).sin().transpose(1, 2).reshape(8, 61, 35)
+
+    check("scatter", heads, [(9, 61, 70)], layout)
+    ids = minidl.tensor(np.random.default_rng(0).integers(-9, 9, (20, 50)))
+    check("scatter", lambda table: table[ids], [(9, 35)], layout)
+
+
+@pytest.mark.parametrize(
+    "function", [F.gelu, lambda x: F.layer_norm(x, 70), lambda x: F.rms_norm(x, (61, 70), eps=0.1)]
+)
+def test_built_in_functions_that_compile_themselves(function):
+    assert function(minidl.randn(9, 61, 70, requires_grad=True)).grad_fn.name == "fused"
+    check("", function, [(9, 61, 70)])

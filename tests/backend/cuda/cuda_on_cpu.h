@@ -12,7 +12,7 @@
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline float name##f(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
-MATH(sqrt) MATH(exp) MATH(log) MATH(expm1) MATH(log1p) MATH(sin) MATH(cos) MATH(tan) MATH(sinh) MATH(cosh) MATH(tanh)
+MATH(sqrt) MATH(exp) MATH(log) MATH(expm1) MATH(log1p) MATH(sin) MATH(cos) MATH(sinh) MATH(cosh) MATH(tanh)
 MATH(erf) MATH(atan) MATH(asinh) MATH(fabs) MATH(floor) MATH(ceil) MATH(rint)
 inline float powf(float x, float y) { return __builtin_powf(x, y); }
 inline double pow(double x, double y) { return __builtin_pow(x, y); }

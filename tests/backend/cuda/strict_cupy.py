@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import math
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -15,7 +15,8 @@ from tests.backend.cuda import emulator, fake_libraries, strict_array
 from tests.backend.cuda.strict_array import compute, copy_with_host, enqueue, ndarray, poison, state, wait_for_device
 
 _PLAIN = """
-    abs absolute add all amax amin any arange arccos arcsin arctan arctan2 argmax argmin around atleast_1d atleast_2d
+    abs absolute add all amax amin any arange arccos arcsin arcsinh arctan arctan2 argmax argmin around
+    atleast_1d atleast_2d
     bitwise_and bitwise_or bitwise_xor broadcast_arrays broadcast_to ceil clip copysign cos cosh count_nonzero cumprod
     cumsum diag diagonal divide equal exp exp2 expand_dims expm1 eye flip floor floor_divide fmax fmin fmod
     full_like greater greater_equal hypot isclose isfinite isinf isnan ix_ less less_equal linspace log log10 log1p log2
@@ -42,6 +43,10 @@ def _function(function, waits=False):
         return compute(function, args, options, "K" if function.__name__.endswith("_like") else "C")
 
     return call
+
+
+def _unnamed(function):
+    return lambda *args, **options: tuple(y) if isinstance(y := function(*args, **options), tuple) else y
 
 
 def _joining(function):
@@ -74,6 +79,9 @@ def _asarray(data, dtype=None):
 vars(cupy).update({name: _function(getattr(np, name)) for name in _PLAIN.split()})
 vars(cupy).update({name: _function(getattr(np, name), waits=True) for name in _WAITING.split()})
 vars(cupy).update({name: getattr(np, name) for name in _NO_ARRAYS.split()})
+cupy.linalg = SimpleNamespace(
+    **{name: _function(_unnamed(getattr(np.linalg, name)), waits=True) for name in ("cholesky", "eigh", "solve", "svd")}
+)
 cupy.full = _full
 cupy.add.at = strict_array.add_at
 cupy.ndarray, cupy.take, cupy.matmul = ndarray, ndarray.take, strict_array.matmul
@@ -187,7 +195,7 @@ _scipy = _module("cupyx.scipy", special=_special)
 # What exists only while the stand-in is installed. minidl's CUDA modules join, since they are bound to it.
 _modules = {
     "cupy": cupy,
-    "cupyx": _module("cupyx", scipy=_scipy),
+    "cupyx": _module("cupyx", scipy=_scipy, errstate=lambda *, linalg: nullcontext()),
     "cupyx.scipy": _scipy,
     "cupyx.scipy.special": _special,
 }
