@@ -40,7 +40,15 @@ class Adadelta(Optimizer):
     """
 
     def __init__(
-        self, params: Iterable[Any], lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        *,
+        foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         if not 0 <= rho <= 1:
             raise ValueError(f"rho must be from 0 to 1, got {rho}")

@@ -15,6 +15,7 @@ class Optimizer:
     """Takes parameters, or dicts that each hold "params" and settings of their own.
 
     To write your own, override `step`: read `param_groups`, and keep what you need in `state[parameter]`.
+    The built-in ones accept PyTorch's hints about speed, `foreach`, `fused` and `capturable`, which change nothing.
     """
 
     param_groups: list[dict[str, Any]] = []  # noqa: RUF012  # each has its "params", and settings such as "lr"
@@ -49,10 +50,13 @@ class Optimizer:
         if len(set(everything)) < len(everything):
             raise ValueError("a parameter is listed twice and would be stepped twice; list each once")
         group: dict[str, Any] = self.defaults | param_group | {"params": params}
+        self._check_group(group)
+        self.param_groups.append(group)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
         for name in ("lr", "eps", "momentum", "weight_decay"):
             if not group.get(name, 0) >= 0:
                 raise ValueError(f"{name} must be 0 or more, got {group[name]}")
-        self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, which otherwise add up over backward passes."""

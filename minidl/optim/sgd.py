@@ -43,6 +43,8 @@ class SGD(Optimizer):
         *,
         weight_decay: float = 0,
         nesterov: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         if nesterov and not momentum:
             raise ValueError("nesterov=True needs a momentum above 0")

@@ -154,3 +154,13 @@ def test_float16_weights_follow_float32_ones(name, settings, slope, device):
         return w.tolist()
 
     assert trained(minidl.float16) == pytest.approx(trained(minidl.float32), abs=1e-3)
+
+
+@each_optimizer
+def test_hints_about_speed_change_nothing(name, settings):
+    hints = {"foreach": True} | ({"fused": True} if name in ("SGD", "Adam", "AdamW") else {"capturable": True})
+    (params, plain), (twins, hinted) = make(minidl, name, settings), make(minidl, name, settings | hints)
+    hinted.load_state_dict(plain.state_dict())
+    train(params, plain, range(3))
+    train(twins, hinted, range(3))
+    assert [p.tolist() for p in params] == [p.tolist() for p in twins]
