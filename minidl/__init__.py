@@ -117,11 +117,14 @@ from minidl.ops.products import dot, matmul
 from minidl.ops.reductions import all, amax, amin, any, log_softmax, logsumexp, mean, norm, softmax, std, sum, var
 from minidl.ops.shapes import (
     cat,
+    channels_last,
     chunk,
     clone,
+    contiguous_format,
     flatten,
     flip,
     permute,
+    preserve_format,
     reshape,
     split,
     squeeze,
@@ -164,8 +167,8 @@ from minidl.tensor.modes import no_grad as inference_mode
 __version__ = "0.1.0"
 
 # These load on first use, which keeps `import minidl` light.
-_LAZY_MODULES = ("compat", "data", "explain", "lab", "training", "utils")
-_LAZY_NAMES = {"Tape": "explain", "detect_anomaly": "explain", "capture": "training.capture"}
+_LAZY_MODULES = ("compat", "data", "explain", "lab", "onnx", "training", "utils", "vision")
+_LAZY_NAMES = {"as_torch": "torch_names", "Tape": "explain", "detect_anomaly": "explain", "capture": "training.capture"}
 
 
 def __getattr__(name: str) -> _Any:

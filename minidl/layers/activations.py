@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from minidl.compile import fused_when_large
 from minidl.layers.module import Module, Parameter
@@ -137,9 +138,11 @@ class LeakyReLU(Module):
 class PReLU(Module):
     """A leaky ReLU that learns its slope: one in all, or one for each channel (arXiv:1502.01852)."""
 
-    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: str | None = None, dtype: Any = None
+    ) -> None:
         self.num_parameters = num_parameters
-        self.weight = Parameter(full((num_parameters,), float(init)))
+        self.weight = Parameter(full((num_parameters,), float(init), device=device, dtype=dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         return prelu(x, self.weight)

@@ -30,11 +30,11 @@ def conv2d(
     rows = (H + 2 padding - dilation (kH - 1) - 1) // stride + 1. `padding` may be "valid" (0) or "same".
     """
     input, weight = product_type("conv2d", input, weight)
-    if input.ndim == 3:
-        return conv2d(input.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(0)
     if weight.ndim != 4 or groups < 1 or len(weight) % groups:
         raise ValueError(f"conv2d needs a weight (K, C / groups, kH, kW) with K divisible by {groups}: {weight.shape}")
-    _check_image(input, channels=weight.shape[1] * groups)
+    _check_input(input, weight.shape[1] * groups, "H, W")
+    if input.ndim == 3:
+        return conv2d(input.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(0)
     size = pair_of(weight.shape[2:], "kernel_size")
     steps, gaps = pair_of(stride, "stride"), pair_of(dilation, "dilation")
     left, right, top, bottom = _margins(padding, size, steps, gaps)
@@ -55,11 +55,9 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """`conv2d` of one row: input (N, C, L) or (C, L), and weight (K, C / groups, kL), give (N, K, length)."""
-    if input.ndim not in (2, 3) or weight.ndim != 3 or input.shape[-2] != weight.shape[1] * groups:
-        raise ValueError(
-            f"conv1d takes input (N, C, L) and a weight (K, C / groups, kL), but got {input.shape} and {weight.shape}. "
-            "For tokens (N, T, D), use x.transpose(1, 2)."
-        )
+    if weight.ndim != 3:
+        raise ValueError(f"conv1d needs a weight (K, C / groups, kL), but got shape {weight.shape}")
+    _check_input(input, weight.shape[1] * groups, "L")
     margin = padding if isinstance(padding, str) else (0, *_single(padding, "padding", 0))
     steps, gaps = (1, *_single(stride, "stride")), (1, *_single(dilation, "dilation"))
     return conv2d(input.unsqueeze(-2), weight.unsqueeze(-2), bias, steps, margin, gaps, groups).squeeze(-2)
@@ -88,11 +86,11 @@ def conv_transpose2d(
     rows = (H - 1) stride - 2 padding + dilation (kH - 1) + output_padding + 1.
     """
     input, weight = product_type("conv_transpose2d", input, weight)
-    if input.ndim == 3:
-        return conv_transpose2d(input[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
     if weight.ndim != 4 or groups < 1 or len(weight) % groups:
         raise ValueError(f"need a weight (C, K / groups, kH, kW) with C divisible by {groups}, got {weight.shape}")
-    _check_image(input, channels=len(weight))
+    _check_input(input, len(weight), "H, W")
+    if input.ndim == 3:
+        return conv_transpose2d(input[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
     size, extra = pair_of(weight.shape[2:], "kernel_size"), pair_of(output_padding, "output_padding", 0)
     window = Window(size, pair_of(stride, "stride"), pair_of(padding, "padding", 0), pair_of(dilation, "dilation"))
     lengths = [
@@ -116,11 +114,22 @@ def _margins(padding: Pair | str, size: Shape, stride: Shape, dilation: Shape) -
     return columns // 2, columns - columns // 2, rows // 2, rows - rows // 2
 
 
-def _check_image(input: Tensor, channels: int) -> None:
-    if input.ndim != 4 or input.shape[1] != channels:
-        looks_channels_last = input.ndim == 4 and input.shape[3] == channels
-        remedy = "It looks channels-last: use x.permute(0, 3, 1, 2)." if looks_channels_last else "Check in_channels."
-        raise ValueError(f"this convolution takes (N, {channels}, H, W), but got shape {input.shape}. {remedy}")
+def _check_input(input: Tensor, channels: int, lengths: str) -> None:
+    """Refuse all but (N, channels, lengths) and (channels, lengths), with the likeliest remedy."""
+    shape, rank = input.shape, 3 if lengths == "L" else 4
+    if input.ndim in (rank - 1, rank) and shape[1 - rank] == channels:
+        return
+    if input.ndim not in (rank - 1, rank):
+        remedy = f"Give it those axes, as with x.view(-1, {channels}, {lengths})."
+    elif shape[-1] == channels:
+        order = (0, rank - 1, *range(1, rank - 1)) if input.ndim == rank else (rank - 2, *range(rank - 2))
+        remedy = f"It looks channels-last: use x.permute{order}."
+    elif input.ndim == rank:
+        remedy = f"It has {shape[1]} channels: set in_channels={shape[1]}, or change what comes before this layer."
+    else:
+        remedy = f"If it is a batch of {shape[0]} without a channel axis, add one with x.unsqueeze(1)"
+        remedy += "." if channels == 1 else f" and set in_channels=1. If it is one sample, set in_channels={shape[0]}."
+    raise ValueError(f"this convolution takes (N, {channels}, {lengths}), but got shape {shape}. {remedy}")
 
 
 def _add_bias(output: Tensor, bias: Tensor | None) -> Tensor:

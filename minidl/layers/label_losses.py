@@ -2,10 +2,10 @@
 
 from minidl.backend.checks import refuse_where
 from minidl.layers.module import Module
-from minidl.layers.value_losses import reduced
+from minidl.layers.value_losses import reduced, refuse_swapped
 from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import checked
+from minidl.tensor.arguments import Shape, checked
 from minidl.tensor.fusable import fusable
 from minidl.tensor.primitive import Kind, arrays_of
 
@@ -28,6 +28,7 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    refuse_swapped(input, target)
     if input.ndim == 1 and target.ndim == 0:  # one sample, without a batch axis
         input, target, reduction = input[None], target[None], "sum" if reduction == "none" else reduction
     if target.is_floating_point() and target.shape == input.shape and input.ndim > 1 and input.shape[1] > 1:
@@ -43,6 +44,7 @@ def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """As `cross_entropy`, but `input` already holds log-probabilities."""
+    refuse_swapped(input, target)
     _check_labels(input, target, weight, ignore_index, reduction)
     return _label_loss(input, target, weight, ignore_index, reduction, smoothing=0)
 
@@ -90,7 +92,7 @@ def _check_labels(scores: Tensor, labels: Tensor, weight: Tensor | None, ignore_
     if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
         raise ValueError(
             f"the loss takes scores (N, C, ...) and one label for each sample (N, ...), got {scores.shape} and "
-            f"{labels.shape}. Squeeze a column of labels; turn one-hot labels into numbers with argmax(1)."
+            f"{labels.shape}. {_remedy(scores.shape, labels.shape)}"
         )
     if labels.dtype.kind not in "iu":
         raise TypeError(f"labels are class numbers, so they must be integers, not {labels.dtype}. Use labels.long().")
@@ -99,6 +101,20 @@ def _check_labels(scores: Tensor, labels: Tensor, weight: Tensor | None, ignore_
         raise ValueError(f"weight needs one value for each of the {classes} classes, got shape {weight.shape}")
     message = f"label {{value}} is out of range for {classes} classes: use 0 to {classes - 1}, or add outputs"
     refuse_where(((values < 0) | (values >= classes)) & (values != ignore_index), values, IndexError, message)
+
+
+def _remedy(scores: Shape, labels: Shape) -> str:
+    if len(scores) < 2:
+        return "Pass a score for every class, without argmax. For one score a sample, use a binary cross entropy."
+    if scores[:1] != labels[:1]:
+        return "The numbers of samples differ: look for a view(-1, ...) or flatten() that changed the first axis."
+    if labels == scores and scores[1] > 1:
+        return "Turn one-hot labels into numbers with argmax(1)."
+    if labels == (scores[0], 1, *scores[2:]):
+        return "Drop the labels' extra axis with squeeze(1)."
+    if labels == scores[:-1]:
+        return "The classes must be on axis 1: use scores.flatten(0, -2) and labels.flatten()."
+    return "For one label a sample, the model must end in shape (N, C), as after nn.Flatten() and nn.Linear."
 
 
 class CrossEntropyLoss(Module):

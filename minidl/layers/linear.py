@@ -1,5 +1,6 @@
 """The dense layer, and the layers that only pass values on."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,9 +21,19 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.shape[-1:] != weight.shape[-1:]:
         raise ValueError(
             f"this linear layer takes {weight.shape[-1]} features on the last axis, but the input has shape "
-            f"{input.shape}. Flatten the input, or change in_features."
+            f"{input.shape}. {_remedy(input.shape, weight.shape[-1])}"
         )
     return _linear(input, weight, None if bias is None else bias.to(weight.dtype))
+
+
+def _remedy(shape: Sequence[int], features: int) -> str:
+    if len(shape) > 2 and math.prod(shape[1:]) == features:
+        return "Flatten each sample first, with x.flatten(1) or nn.Flatten()."
+    if len(shape) > 2:
+        return f"Set in_features={shape[-1]}, or flatten each sample and set in_features={math.prod(shape[1:])}."
+    if features == 1 and len(shape) < 2:
+        return "Give each sample an axis for its one feature, with x.unsqueeze(-1)."
+    return f"Set in_features={math.prod(shape[-1:])}, or change what comes before this layer."
 
 
 @fusable(Kind.OTHER)

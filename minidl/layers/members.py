@@ -1,6 +1,6 @@
-"""Giving each layer and parameter one name, although a module may reach it in several ways."""
+"""A module's members: one name for each, although it may be reached in several ways, and views of them by kind."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 
@@ -22,3 +22,35 @@ def once_each(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         if id(value) not in seen:
             seen.add(id(value))
             yield name, value
+
+
+class MemberView(MutableMapping[str, Any]):
+    """Those of a module's attributes that pass `belongs`, as a dict. A write to it changes the module."""
+
+    def __init__(self, module: Any, belongs: Callable[[str, Any], bool], register: Callable[[str, Any], None]) -> None:
+        self._module, self._belongs, self._register = module, belongs, register
+
+    def __getitem__(self, name: str) -> Any:
+        if not self._belongs(name, value := vars(self._module)[name]):
+            raise KeyError(name)
+        return value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._register(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if name not in self:
+            raise KeyError(name)
+        delattr(self._module, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name, value in vars(self._module).items() if self._belongs(name, value)])
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

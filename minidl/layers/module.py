@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from minidl.backend.device import is_array
+from minidl.backend.seam import Function
 from minidl.layers.backward_hooks import call_with_backward_hooks
-from minidl.layers.members import directly_held, once_each
+from minidl.layers.blame import name_the_layer
+from minidl.layers.members import MemberView, directly_held, once_each
 from minidl.layers.parameter import Parameter as Parameter
 from minidl.nesting import leaves
 from minidl.tensor import Tensor
@@ -62,7 +64,11 @@ class Module:
         return call_with_backward_hooks(lambda tapped: self._forward(tapped, kwargs), args, hooks)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output = self.forward(*args, **kwargs)
+        try:
+            output = self.forward(*args, **kwargs)
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            name_the_layer(error, self)
+            raise
         for hook in list(self._hooks["forward"].values()):
             if (changed := hook(self, args, output)) is not None:
                 output = changed
@@ -96,6 +102,21 @@ class Module:
         elif name in self._buffer_is_saved and not (value is None or isinstance(value, Tensor)):
             raise TypeError(f"the buffer {type(self).__name__}.{name} takes a Tensor or None, not {value!r}")
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # with it, mypy would let any name pass
+
+        def __getattr__(self, name: str) -> Any:
+            """PyTorch's three tables of members. Its wrappers also call this method for ordinary attributes."""
+            if name == "_modules":
+                return MemberView(self, lambda _, value: isinstance(value, Module), self.add_module)
+            if name == "_parameters":
+                return MemberView(self, lambda _, value: isinstance(value, Parameter), self.register_parameter)
+            if name == "_buffers":
+                saved = self._buffer_is_saved
+                return MemberView(
+                    self, lambda n, _: n in saved, lambda n, x: self.register_buffer(n, x, saved.get(n, True))
+                )
+            return object.__getattribute__(self, name)  # which also keeps the error of a property that failed
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -216,8 +237,8 @@ class Module:
     def cpu(self) -> Self:
         return self.to("cpu")
 
-    def cuda(self) -> Self:
-        return self.to("cuda")
+    def cuda(self, device: str | int | None = None) -> Self:
+        return self.to("cuda" if device is None else device)
 
     def half(self) -> Self:
         return self.to(float16)
@@ -277,6 +298,19 @@ class Module:
             return f"{type(self).__name__}({self.extra_repr()})"
         body = "\n".join(filter(None, [self.extra_repr(), *children]))
         return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
+
+
+def placeable(init: Function) -> Function:
+    """Gives a constructor two last arguments, `device` and `dtype`, to which the finished layer is moved."""
+    own = init.__code__.co_argcount - 1
+
+    @functools.wraps(init)
+    def construct(self: Module, *args: Any, device: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
+        init(self, *args[:own], **kwargs)
+        if targets := [target for target in (*args[own:], device, dtype) if target is not None]:
+            Module.to(self, *targets)
+
+    return construct  # type: ignore[return-value]
 
 
 def _is_setting(value: Any) -> bool:

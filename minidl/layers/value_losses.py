@@ -18,6 +18,18 @@ def _paired(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return widened(input), widened(target)
 
 
+def refuse_swapped(input: Tensor, target: Tensor) -> None:
+    """Refuse labels in the place of the model's output, and that output in theirs."""
+    if input.requires_grad or not target.is_floating_point():
+        return
+    are_whole = not input.is_floating_point()
+    if (are_whole and target.requires_grad) or (input.ndim == target.ndim - 1 and (are_whole or target.requires_grad)):
+        raise ValueError(
+            f"the arguments look swapped: got {input.dtype} of shape {input.shape}, then {target.dtype} of shape "
+            f"{target.shape}. A loss takes the model's output first and the labels second."
+        )
+
+
 def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
     """`weight` may broadcast to the losses, but not the other way."""
     return losses if weight is None else losses * weight.expand_as(losses)
@@ -63,6 +75,7 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     """-weight * (pos_weight * target * log p + (1 - target) * log(1 - p)), with p = sigmoid(input)."""
+    refuse_swapped(input, target)
     input, target = _paired(input, target)
     losses = _weighted(target * softplus(-input), pos_weight) + (1 - target) * softplus(input)
     return reduced(_weighted(losses, weight), reduction)
@@ -73,6 +86,7 @@ def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """-weight * (target * log p + (1 - target) * log(1 - p)) for probabilities p. Each log is at least -100."""
+    refuse_swapped(input, target)
     input, target = _paired(input, target)
     message = "binary_cross_entropy takes probabilities, but got {value}. For logits, use the _with_logits form."
     refuse_where((input.array < 0) | (input.array > 1), input.array, ValueError, message)

@@ -1,4 +1,7 @@
-"""Functions that make tensors. Each takes `dtype` (float32 unless it says otherwise), `device` and `requires_grad`."""
+"""Functions that make tensors. Each takes `dtype` (float32 unless it says otherwise), `device` and `requires_grad`.
+
+`pin_memory` and `memory_format` are hints about speed, and have no effect.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,7 +53,13 @@ def _shape(sizes: Sequence[Any], size: Sequence[int] | None) -> Shape:
     return shape_of(sizes if size is None else [size])
 
 
-def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def tensor(
+    data: Any,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
     """A leaf holding a copy of `data`. An array or tensor keeps its dtype; Python floats become float32."""
     if isinstance(data, Tensor):
         return _finished(data.detach().clone(), dtype, device, requires_grad)
@@ -119,6 +128,7 @@ def full(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """A tensor of one value, which also gives the default dtype."""
     if isinstance(fill_value, Tensor):
@@ -138,13 +148,14 @@ def ones(*sizes: Any, size: Sequence[int] | None = None, **options: Any) -> Tens
     return full(_shape(sizes, size), 1.0, **options)
 
 
-def empty(*sizes: Any, size: Sequence[int] | None = None, **options: Any) -> Tensor:
+def empty(*sizes: Any, size: Sequence[int] | None = None, memory_format: Any = None, **options: Any) -> Tensor:
     """A tensor for you to fill."""
     return zeros(*sizes, size=size, **options)
 
 
 def _like(x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
-    return {"dtype": x.dtype, "device": x.device} | {name: v for name, v in options.items() if v is not None}
+    given = {name: value for name, value in options.items() if value is not None and name != "memory_format"}
+    return {"dtype": x.dtype, "device": x.device} | given
 
 
 @checked
@@ -175,6 +186,7 @@ def eye(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; square unless m is given."""
     y = _sequence(function="eye", arguments=(n, m, 0, dtype or get_default_dtype()), device=Device(device or CPU))
@@ -189,6 +201,7 @@ def arange(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """start, start + step, ... short of end; arange(n) starts from 0. Whole numbers give int64."""
     limits = (0, start) if end is None else (start, end)
@@ -204,6 +217,7 @@ def linspace(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """`steps` evenly spaced values from start to end, both included."""
     values = _sequence(function="linspace", arguments=(start, end, steps), device=Device(device or CPU))
@@ -217,6 +231,7 @@ def rand(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """Uniform draws from [0, 1)."""
     kind = np.dtype(dtype or get_default_dtype())
@@ -233,6 +248,7 @@ def randn(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """Normal draws with mean 0 and variance 1."""
     kind = np.dtype(dtype or get_default_dtype())
@@ -276,6 +292,8 @@ def randint(
     generator: Generator | None = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """Whole numbers from low to high - 1, as int64: randint(high, size) or randint(low, high, size)."""
     if size is None:
@@ -285,11 +303,16 @@ def randint(
     if not isinstance(size, Sequence):
         raise TypeError(f"randint needs a size such as (3,) or (), got {size!r}")
     draws = _draw(distribution=random.integers, arguments=(low, high, tuple(size)), generator=generator)
-    return _finished(draws, dtype, device, False)
+    return _finished(draws, dtype, device, requires_grad)
 
 
 def randperm(
-    n: int, *, generator: Generator | None = None, dtype: DTypeLike | None = None, device: str | None = None
+    n: int,
+    *,
+    generator: Generator | None = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    pin_memory: bool = False,
 ) -> Tensor:
     """0 to n - 1 in random order, as int64."""
     return _finished(_draw(distribution=random.permutation, arguments=(n,), generator=generator), dtype, device, False)

@@ -1,5 +1,6 @@
 """Ops that rearrange, join, copy or convert values without changing them."""
 
+import enum
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,6 +18,10 @@ from minidl.tensor.modes import Settings
 from minidl.tensor.primitive import Kind, Op, Rule, apply, primitive
 from minidl.tensor.storage import link
 
+# Hints about speed. minidl's kernels choose the order in memory themselves, and no result depends on it.
+MemoryFormat = enum.Enum("MemoryFormat", "contiguous_format channels_last preserve_format")
+contiguous_format, channels_last, preserve_format = MemoryFormat
+
 
 @primitive(kind=Kind.ELEMENTWISE)
 @kernel
@@ -30,7 +35,7 @@ def _(dy: Tensor) -> Tensor:
 
 
 @checked
-def clone(x: Tensor) -> Tensor:
+def clone(x: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     """A copy with memory of its own, which stays on the tape."""
     return _copy(x, dtype=x.dtype)
 
@@ -76,13 +81,17 @@ def detach(self: Tensor) -> Tensor:
     return _detach(self)
 
 
-def is_contiguous(x: Tensor) -> bool:
+def is_contiguous(x: Tensor, memory_format: MemoryFormat | None = None) -> bool:
     """Whether x is laid out row by row. A fast kernel's results may not be, which changes nothing else."""
+    if memory_format is channels_last:
+        return x.ndim == 4 and x.array.transpose(0, 2, 3, 1).flags.c_contiguous
     return x.array.flags.c_contiguous
 
 
-def contiguous(x: Tensor) -> Tensor:
-    """x itself if it is laid out row by row, otherwise such a copy."""
+def contiguous(x: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
+    """x itself if it is laid out row by row, otherwise such a copy. `channels_last` is a hint, and gives x."""
+    if memory_format is channels_last:
+        return x
     return x if x.array.flags.c_contiguous and x._storage.row_major else clone(x)
 
 

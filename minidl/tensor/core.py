@@ -20,6 +20,7 @@ else:
     Methods = object  # methods.py adds them to Tensor, once the ops exist
 
 _clock = itertools.count()
+_NONE = "A .grad is None until backward() has filled it, and so is the result of a forward without `return`."
 
 
 class Node:
@@ -131,6 +132,8 @@ class Tensor(Methods):
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients from all backward passes, for a leaf or after `retain_grad()`."""
+        if self._grad is None and self._leaf_node is None:
+            self._explain_missing_grad()
         return self._grad
 
     @grad.setter
@@ -146,4 +149,5 @@ class Tensor(Methods):
 def require_tensor(value: object, user: str) -> None:
     """Refuse anything else. `user` says who asked, such as "conv2d" or "linear, for weight,"."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{user} needs a Tensor, got {type(value).__name__}. Wrap it with minidl.tensor(...).")
+        remedy = _NONE if value is None else "Wrap it with minidl.tensor(...)."
+        raise TypeError(f"{user} needs a Tensor, got {type(value).__name__}. {remedy}")

@@ -11,6 +11,7 @@ from __future__ import annotations
 import builtins
 import math
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -45,13 +46,25 @@ def _reflected(op: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: op(other, self)
 
 
+def _noting_steps(op: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    """Marks the result of `w - lr * w.grad`, so that reading its `.grad` can say why there is none."""
+
+    def method(a: Tensor, b: Any, *, alpha: float = 1) -> Tensor:
+        result = op(a, b if alpha == 1 else alpha * b)
+        if a._grad is not None:
+            result._is_stepped = True
+        return result
+
+    return method
+
+
 def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda self, *operands, **settings: update(self, op, *operands, **settings)
 
 
 class Methods:
-    add = __add__ = elementwise.add
-    sub = __sub__ = elementwise.sub
+    add, __add__ = elementwise.add, _noting_steps(elementwise._add)
+    sub, __sub__ = elementwise.sub, _noting_steps(elementwise._sub)
     mul = __mul__ = elementwise.mul
     div = __truediv__ = elementwise.div
     pow = __pow__ = elementwise.pow
@@ -228,6 +241,7 @@ class Methods:
     _other_sharers = other_sharers
     _tape_group: object = None  # see storage.link for these two
     _memory_group: object = None
+    _is_stepped = False
 
     def requires_grad_(self: Tensor, requires_grad: builtins.bool = True) -> Tensor:
         self.requires_grad = requires_grad
@@ -272,6 +286,17 @@ class Methods:
             link(self, value, detached=True)
         if self._leaf_node is not None:
             self._leaf_node.shape, self._leaf_node.dtype = value.shape, value.dtype
+
+    def _explain_missing_grad(self: Tensor) -> None:
+        """For a tensor that never was a leaf with a gradient. What follows is usually a bare error about None."""
+        if self._is_stepped if self._node is None else self._node.grad_owner is None:
+            warnings.warn(
+                "this tensor's .grad is None, and backward() will not fill it, because the tensor was computed from "
+                "others. After `w = w - lr * w.grad`, w is such a new tensor: update it in place instead, with "
+                "`with minidl.no_grad(): w -= lr * w.grad`. To start a weight from a computed value, end with "
+                ".detach().requires_grad_(). To see the gradient of a value on the way, call its retain_grad() first.",
+                stacklevel=3,
+            )
 
     def _clear_grad(self: Tensor, set_to_none: builtins.bool) -> None:
         self.grad = None if set_to_none or self.grad is None else self.grad.detach().zero_()
@@ -335,33 +360,49 @@ class Methods:
     # Conversions
 
     def to(
-        self: Tensor, *targets: Any, device: str | None = None, dtype: Any = None, non_blocking: builtins.bool = False
+        self: Tensor,
+        *targets: Any,
+        device: str | None = None,
+        dtype: Any = None,
+        non_blocking: builtins.bool = False,
+        copy: builtins.bool = False,
+        memory_format: Any = None,
     ) -> Tensor:
         """This tensor on a device, with a dtype, or like another tensor. It is copied only if something changes.
 
-        `non_blocking` allows a copy to finish later; minidl always finishes it at once.
+        `copy` asks for a copy in any case. `non_blocking` and `memory_format` are hints about speed.
         """
-        if len(targets) == 1 and targets[0] is self.dtype and device is dtype is None:
+        if len(targets) == 1 and targets[0] is self.dtype and device is dtype is None and not copy:
             return self
+        flags = []  # non_blocking and copy, by position
         for target in targets:
             if isinstance(target, Tensor):
                 device, dtype = target.device, target.dtype
             elif isinstance(target, str):
                 device = target
+            elif isinstance(target, builtins.bool):
+                flags.append(target)
+            elif isinstance(target, builtins.int):
+                device = f"cuda:{target}"
             elif target is not None:
                 dtype = target
         result = self if dtype is None or self.dtype == dtype else shapes.cast(self, dtype=np.dtype(dtype))
         if device is None or Device(device) == self.device:
-            return result
+            return self.clone() if result is self and (copy or any(flags[1:])) else result
         return shapes.transfer(result, source=self.device, target=Device(device))
 
     def cpu(self: Tensor) -> Tensor:
         return self.to(CPU)
 
-    def cuda(self: Tensor, non_blocking: builtins.bool = False) -> Tensor:
-        return self.to(CUDA, non_blocking=non_blocking)
+    def cuda(self: Tensor, non_blocking: Any = False, *, device: Any = None, memory_format: Any = None) -> Tensor:
+        """This tensor on the GPU. The first argument may also be that device, as in PyTorch."""
+        return self.to(CUDA, non_blocking, device)
 
-    def type(self: Tensor, dtype: np.dtype) -> Tensor:
+    def pin_memory(self: Tensor) -> Tensor:
+        """A hint about speed, which gives this tensor itself."""
+        return self
+
+    def type(self: Tensor, dtype: np.dtype, non_blocking: builtins.bool = False) -> Tensor:
         return self.to(dtype=dtype)
 
     def type_as(self: Tensor, other: Tensor) -> Tensor:
@@ -419,7 +460,7 @@ class Methods:
         """A view with the last two axes swapped."""
         return self.transpose(-2, -1)
 
-    def copy_(self: Tensor, source: Operand) -> Tensor:
+    def copy_(self: Tensor, source: Operand, non_blocking: builtins.bool = False) -> Tensor:
         """Overwrite every value, broadcasting and converting `source` to fit."""
         self[...] = source
         return self

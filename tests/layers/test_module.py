@@ -7,6 +7,7 @@ import pytest
 
 import minidl
 from minidl import nn, optim
+from minidl.layers.norm.batch import _BatchNorm
 
 
 def names(model):
@@ -135,3 +136,92 @@ def test_a_copy_of_a_sync_batch_norm_keeps_its_communicator():
     layer.comm = threading.Lock()  # like a duplicated communicator, it cannot be copied
     twin = copy.deepcopy(nn.Sequential(layer))[0]
     assert twin.comm is layer.comm and twin.weight is not layer.weight
+
+
+BUILT_FOR_FOUR = {"GroupNorm": (2, 4), "EvoNormS0": (2, 4), "Linear": (4, 4), "Embedding": (4, 4)}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BatchNorm1d",
+        "BatchNorm2d",
+        "BatchRenorm",
+        "DynamicErf",
+        "DynamicTanh",
+        "EvoNormB0",
+        "EvoNormS0",
+        "FilterResponseNorm",
+        "FrozenBatchNorm",
+        "GhostBatchNorm",
+        "GroupNorm",
+        "InstanceNorm2d",
+        "LayerNorm",
+        "PerActivationBatchNorm",
+        "RMSNorm",
+        "SwitchableNorm",
+        "SyncBatchNorm",
+        "PReLU",
+        "Linear",
+        "Embedding",
+    ],
+)
+def test_a_layer_is_built_on_a_device_and_in_a_dtype(name, cuda_device):
+    options = {"affine": True, "track_running_stats": True} if name == "InstanceNorm2d" else {}
+    layer = getattr(nn, name)(*BUILT_FOR_FOUR.get(name, [4]), **options, device=cuda_device, dtype=minidl.float64)
+    state = layer.state_dict()
+    assert state and all(parameter.requires_grad for parameter in layer.parameters())
+    for key, value in state.items():
+        assert (value.device, value.dtype) == ("cuda", minidl.int64 if "num_batches" in key else minidl.float64)
+
+
+def test_the_tables_of_members_are_live():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.ReLU())
+    table, tanh = model._modules, nn.Tanh()
+    table["1"] = tanh
+    model.append(nn.PReLU())
+    assert list(table) == ["0", "1", "2"] and model[1] is tanh is model.__getattr__("1") and "training" not in table
+    del table["2"]
+    norm = model[0]
+    norm._parameters["bias"], norm._buffers["running_var"] = None, minidl.full((2,), 3.0)
+    assert len(model) == 2 and list(norm._parameters) == ["weight"] and len(norm._buffers) == 3
+    assert model.state_dict()["0.running_var"].tolist() == [3, 3]
+
+
+def test_a_wrapper_can_pass_on_attributes_and_a_property_keeps_its_error():
+    class Wrapper(nn.Module):
+        def __getattr__(self, name):
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                return getattr(self.module, name)
+
+    class Broken(nn.Module):
+        width = property(lambda self: self.misspelled)
+
+    wrapper = Wrapper()
+    wrapper.module = nn.Linear(2, 3)
+    assert wrapper.out_features == 3 and list(wrapper._modules) == ["module"]
+    with pytest.raises(AttributeError, match="misspelled"):
+        _ = Broken().width
+
+
+def test_batch_norms_base_class_is_as_in_pytorch():
+    class AnyRank(_BatchNorm):
+        def _check_input_dim(self, input):
+            seen.append(input.ndim)
+
+    seen, x = [], minidl.randn(4, 2, 3, 1, 2).double()
+    y = AnyRank(2, 1e-5, 0.1, True, True, None, minidl.float64)(x)
+    assert seen == [5] and y.allclose(nn.functional.batch_norm(x, None, None, training=True))
+    assert isinstance(nn.SyncBatchNorm(2), _BatchNorm) and not isinstance(nn.InstanceNorm2d(2), _BatchNorm)
+
+
+def test_hints_about_speed_change_no_result():
+    last, x = minidl.channels_last, minidl.randn(2, 3, 4, 4, pin_memory=True)
+    model = nn.Conv2d(3, 2, 3)
+    expected = model(x)
+    hinted = x.pin_memory().to("cpu", minidl.float32, True, memory_format=last).contiguous(memory_format=last)
+    hinted = minidl.empty_like(x, memory_format=minidl.preserve_format).copy_(hinted, non_blocking=True)
+    assert model.to(memory_format=last, non_blocking=True)(hinted.clone(memory_format=last)).equal(expected)
+    assert x.to(x.dtype, non_blocking=True) is x and x.to(x.dtype, copy=True).zero_().ne(x).all()

@@ -31,7 +31,7 @@ def test_numpy_on_the_left_stays_on_the_tape(function, slope):
     assert t.grad.tolist() == pytest.approx(slope)
 
 
-@pytest.mark.parametrize("function", [np.asarray, np.median, np.arctan, np.add.reduce, lambda t: np.stack([t, t])])
+@pytest.mark.parametrize("function", [np.asarray, np.median, np.cbrt, np.add.reduce, lambda t: np.stack([t, t])])
 def test_other_numpy_functions_refuse_to_drop_a_gradient(function):
     t = tensor([1.0, 2.0], requires_grad=True)
     with pytest.raises(RuntimeError, match="detach"):

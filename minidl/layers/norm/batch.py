@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import Norm, batch_axes, check_channels, check_last_axes, checked_eps, per_channel
 from minidl.layers.norm.running import RunningNorm, read_running, update_running
 from minidl.ops.creation import ones, zeros
@@ -74,9 +75,12 @@ def batch_count(x: Tensor) -> int:
     return count
 
 
-class _BatchNorm(RunningNorm):
+class _NormBase(RunningNorm):
+    """What batch norm and instance norm share: parameters and running statistics for each channel."""
+
     _ranks: tuple[int, ...] | None = None
 
+    @placeable
     def __init__(
         self,
         num_features: int,
@@ -88,8 +92,12 @@ class _BatchNorm(RunningNorm):
         self.num_features = num_features
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Subclasses written for PyTorch replace or call this."""
+        check_channels(type(self).__name__, input, self.num_features, self._ranks)
+
     def forward(self, x: Tensor) -> Tensor:
-        check_channels(type(self).__name__, x, self.num_features, self._ranks)
+        self._check_input_dim(x)
         if self._uses_input_statistics():
             return self._normalize_by_input(x)
         return with_statistics(x, self.running_mean, self.running_var, self.weight, self.bias, self.eps)
@@ -99,6 +107,10 @@ class _BatchNorm(RunningNorm):
         y, mean, var, count = _with_batch_statistics(x, self.weight, self.bias, self.eps)
         self._track(mean, var, count)
         return y
+
+
+class _BatchNorm(_NormBase):
+    """Batch norm of (N, C, ...). As in PyTorch, every batch norm that trains is one, and no instance norm is."""
 
 
 class BatchNorm1d(_BatchNorm):
@@ -116,6 +128,7 @@ class BatchNorm2d(_BatchNorm):
 class PerActivationBatchNorm(RunningNorm):
     """Normalizes each element of (N, *shape) over N alone. Parameters and running statistics have `shape`."""
 
+    @placeable
     def __init__(
         self,
         shape: int | Sequence[int],
@@ -150,15 +163,16 @@ class FrozenBatchNorm(Norm):
     running_mean: Tensor
     running_var: Tensor
 
+    @placeable
     def __init__(self, num_features: int, eps: float = 1e-5) -> None:
         self.num_features, self.eps = num_features, checked_eps(eps)
         for name, start in (("weight", ones), ("bias", zeros), ("running_mean", zeros), ("running_var", ones)):
             self.register_buffer(name, start(num_features))
 
     @classmethod
-    def from_batch_norm(cls, norm: _BatchNorm) -> Self:
+    def from_batch_norm(cls, norm: _NormBase) -> Self:
         """A frozen copy of a trained batch norm."""
-        if not isinstance(norm, _BatchNorm) or norm.running_var is None:
+        if not isinstance(norm, _NormBase) or norm.running_var is None:
             raise TypeError(f"only a batch norm with running statistics can be frozen, not {norm!r}")
         frozen = cls(norm.num_features, norm.eps).to(norm.running_var)
         frozen.load_state_dict(norm.state_dict(), strict=False)

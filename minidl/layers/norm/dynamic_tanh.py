@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from minidl.layers.module import Parameter
+from minidl.layers.module import Parameter, placeable
 from minidl.layers.norm.base import AffineNorm, check_channels, check_last_axes, check_number, per_channel
 from minidl.ops.creation import full, zeros
 from minidl.tensor import Tensor
@@ -25,6 +25,7 @@ class DynamicTanh(AffineNorm):
     weight and bias span the last axes, as in LayerNorm, or else the channels of (N, C, ...).
     """
 
+    @placeable
     def __init__(self, normalized_shape: int | Sequence[int], alpha: float = 0.5, channels_last: bool = True) -> None:
         self.normalized_shape, self.initial_alpha, self.channels_last = (
             shape_of([normalized_shape]),
@@ -55,6 +56,7 @@ class DynamicTanh(AffineNorm):
 class DynamicErf(DynamicTanh):
     """weight * erf(alpha * x + shift) + bias, with one learned `alpha` and one learned `shift`, which starts at 0."""
 
+    @placeable
     def __init__(self, normalized_shape: int | Sequence[int], alpha: float = 0.5, channels_last: bool = True) -> None:
         super().__init__(normalized_shape, alpha, channels_last)
         self.shift = Parameter(zeros(1))

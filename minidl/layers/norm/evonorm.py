@@ -1,6 +1,6 @@
 """EvoNorm (arXiv:2004.02967): two layers, found by search, that stand in for both norm and activation."""
 
-from minidl.layers.module import Parameter
+from minidl.layers.module import Parameter, placeable
 from minidl.layers.norm.base import (
     AffineNorm,
     batch_axes,
@@ -45,6 +45,7 @@ class EvoNormS0(AffineNorm):
 
     includes_activation = True
 
+    @placeable
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5) -> None:
         check_groups(num_groups, num_channels)
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, checked_eps(eps)
@@ -68,6 +69,7 @@ class EvoNormB0(RunningNorm):
 
     includes_activation = True
 
+    @placeable
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
         self.num_features = num_features
         super().__init__(num_features, eps, momentum, affine=True)

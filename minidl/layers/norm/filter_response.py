@@ -1,6 +1,6 @@
 """Filter response normalization with its thresholded linear unit (arXiv:1911.09737)."""
 
-from minidl.layers.module import Parameter
+from minidl.layers.module import Parameter, placeable
 from minidl.layers.norm.base import AffineNorm, check_channels, checked_eps, map_axes, per_channel
 from minidl.ops.creation import zeros
 from minidl.ops.normalization import normalize_over
@@ -28,6 +28,7 @@ class FilterResponseNorm(AffineNorm):
 
     includes_activation = True
 
+    @placeable
     def __init__(self, num_features: int, eps: float = 1e-6) -> None:
         self.num_features, self.eps = num_features, checked_eps(eps)
         super().__init__(num_features)

@@ -1,5 +1,6 @@
 """Ghost batch normalization (arXiv:1705.08741)."""
 
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import check_number, per_channel
 from minidl.layers.norm.batch import _BatchNorm, batch_count
 from minidl.ops.normalization import normalize_over
@@ -14,6 +15,7 @@ class GhostBatchNorm(_BatchNorm):
     batch, toward the average over its runs.
     """
 
+    @placeable
     def __init__(
         self,
         num_features: int,

@@ -1,5 +1,6 @@
 """Group normalization (arXiv:1803.08494)."""
 
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import AffineNorm, check_channels, check_groups, checked_eps, per_channel, split_groups
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
@@ -27,6 +28,7 @@ class GroupNorm(AffineNorm):
 
     _centers = True
 
+    @placeable
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
         check_groups(num_groups, num_channels)
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, checked_eps(eps), affine

@@ -2,8 +2,9 @@
 
 import math
 
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import has_maps, map_axes, per_channel
-from minidl.layers.norm.batch import _BatchNorm, check_running, with_statistics
+from minidl.layers.norm.batch import _NormBase, check_running, with_statistics
 from minidl.layers.norm.running import update_running
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
@@ -46,7 +47,8 @@ def _instance_norm(
     return *normalize_over(x, weight, bias, axes=map_axes(x), eps=eps), math.prod(x.shape[2:])
 
 
-class _InstanceNorm(_BatchNorm):
+class _InstanceNorm(_NormBase):
+    @placeable
     def __init__(
         self,
         num_features: int,

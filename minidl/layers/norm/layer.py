@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from minidl.compile import fused_when_large
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import AffineNorm, check_last_axes, checked_eps
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
@@ -42,6 +43,7 @@ def _last_axes(x: Tensor, shape: Shape) -> Shape:
 class LayerNorm(AffineNorm):
     """Normalizes over the last axes, with a weight and bias for each of their elements. See `F.layer_norm`."""
 
+    @placeable
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -60,6 +62,7 @@ class LayerNorm(AffineNorm):
 class RMSNorm(AffineNorm):
     """Layer norm with no mean removed and no bias. See `F.rms_norm`."""
 
+    @placeable
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float | None = None, elementwise_affine: bool = True
     ) -> None:

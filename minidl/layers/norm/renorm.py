@@ -1,5 +1,6 @@
 """Batch renormalization (arXiv:1702.03275)."""
 
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import batch_axes, check_number, per_channel
 from minidl.layers.norm.batch import _BatchNorm, batch_count
 from minidl.ops.normalization import normalize_over
@@ -19,6 +20,7 @@ class BatchRenorm(_BatchNorm):
 
     stops_gradient = True
 
+    @placeable
     def __init__(
         self,
         num_features: int,

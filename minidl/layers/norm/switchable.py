@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from minidl.layers.module import Parameter
+from minidl.layers.module import Parameter, placeable
 from minidl.layers.norm.base import check_channels, has_maps, map_axes, per_channel
 from minidl.layers.norm.batch import batch_count
 from minidl.layers.norm.running import RunningNorm, read_running
@@ -29,6 +29,7 @@ class SwitchableNorm(RunningNorm):
     pair comes from running averages. With one value per channel there is no instance pair, and its logits are idle.
     """
 
+    @placeable
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True) -> None:
         self.num_features = num_features
         super().__init__(num_features, eps, momentum, affine)
