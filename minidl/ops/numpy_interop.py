@@ -8,6 +8,7 @@ import numpy as np
 from minidl.backend.device import CPU
 from minidl.ops import composites, elementwise, products, reductions, stepwise
 from minidl.tensor import Tensor
+from minidl.tensor.modes import grad_mode
 
 _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.add: elementwise.add,
@@ -55,7 +56,7 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {np.sum: reduction
 
 def to_numpy(x: Tensor) -> np.ndarray:
     """The array under x, sharing its memory. Writes through it are not tracked."""
-    if x.requires_grad:
+    if x.requires_grad and grad_mode.get():  # under no_grad, as in a Function's forward, there is no gradient to lose
         raise RuntimeError(
             "NumPy cannot carry this tensor's gradient. Use minidl's own function to stay on the tape, "
             "or pass tensor.detach() to leave it."
