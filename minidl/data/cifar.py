@@ -26,8 +26,11 @@ def is_batch(file: File) -> bool:
 
 def read(files: list[File]) -> Found:
     """Read the batches of one folder. CIFAR-100 gets its 100 fine labels."""
-    folder = files[0].path.parent
-    by_name = {file.name.removesuffix(".bin"): file for file in files}
+    return Found(read_train(files), read_test(files), read_names(files))
+
+
+def read_train(files: list[File]) -> Split:
+    folder, by_name = files[0].path.parent, _by_name(files)
     numbers = sorted(int(name.removeprefix("data_batch_")) for name in by_name if name.startswith("data_batch_"))
     train_names = [f"data_batch_{n}" for n in range(1, len(numbers) + 1)] or ["train"]
     if missing := [name for name in train_names if name not in by_name]:
@@ -36,10 +39,22 @@ def read(files: list[File]) -> Found:
     batches = [_read_batch(by_name[name]) for name in train_names]
     if 0 < len(numbers) < 5 and len(batches[0]) == 10_000:
         raise FileNotFoundError(f"{folder} has {len(numbers)} of CIFAR-10's 5 training batches. Unpack it again.")
-    train = Split(np.concatenate([b.images for b in batches]), np.concatenate([b.labels for b in batches]))
-    test = by_name.get("test_batch" if numbers else "test")
-    names = next((by_name[name] for name in _NAME_FILES if name in by_name), None)
-    return Found(train, _read_batch(test) if test else None, _read_names(names) if names else None)
+    return Split(np.concatenate([b.images for b in batches]), np.concatenate([b.labels for b in batches]))
+
+
+def read_test(files: list[File]) -> Split | None:
+    by_name = _by_name(files)
+    test = by_name.get("test" if "train" in by_name and "data_batch_1" not in by_name else "test_batch")
+    return _read_batch(test) if test else None
+
+
+def read_names(files: list[File]) -> list[str] | None:
+    by_name = _by_name(files)
+    return next((_read_names(by_name[name]) for name in _NAME_FILES if name in by_name), None)
+
+
+def _by_name(files: list[File]) -> dict[str, File]:
+    return {file.name.removesuffix(".bin"): file for file in files}
 
 
 def _read_batch(file: File) -> Split:

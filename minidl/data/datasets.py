@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +23,9 @@ class Dataset(Generic[Sample]):
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__(self).")
+
+    def __add__(self, other: Dataset[Sample]) -> ConcatDataset[Sample]:
+        return ConcatDataset([self, other])
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
@@ -58,6 +62,22 @@ class Subset(Dataset[Sample]):
 
     def __len__(self) -> int:
         return len(self.indices)
+
+
+class ConcatDataset(Dataset[Sample]):
+    """The samples of several datasets, one dataset after the other."""
+
+    def __init__(self, datasets: Iterable[Dataset[Sample]]) -> None:
+        self.datasets = list(datasets)
+        self._starts = [0, *accumulate(map(len, self.datasets))]
+
+    def __getitem__(self, index: int) -> Sample:
+        index = range(len(self))[index]
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self.datasets[part][index - self._starts[part]]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
 
 
 def random_split(

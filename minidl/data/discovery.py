@@ -12,7 +12,7 @@ from minidl.data.files import DataError, File, check_size, is_archive, list_arch
 from minidl.data.splits import Found, ImageData, Split, hold_out
 
 _SAMPLE = Path(__file__).parent / "fashion-mnist-sample"
-_FASHION_CLASSES = (
+FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
@@ -149,7 +149,7 @@ def _default_classes(path: Path, train: Split, test: Split | None) -> list[str]:
     is_fashion = (
         is_named or hashlib.sha256(train.labels.astype("uint8").tobytes()).hexdigest() == _FASHION_LABELS_SHA256
     )
-    return list(_FASHION_CLASSES) if is_fashion and count <= 10 else [str(label) for label in range(count)]
+    return list(FASHION_CLASSES) if is_fashion and count <= 10 else [str(label) for label in range(count)]
 
 
 def _resize(path: Path, split: Split, size: tuple[int, int]) -> Split:

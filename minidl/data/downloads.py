@@ -49,15 +49,15 @@ SOURCES = {
 }
 
 
-def fetch(name: str) -> Path:
-    """The cache folder of the data set `name`, after downloading the files that it lacks.
+def fetch(name: str, folder: Path | None = None) -> Path:
+    """The folder of the data set `name`, by default in the cache, after downloading the files that it lacks.
 
     A download gets its name only once its checksum fits. A file that is already there is not checked again,
     since a repacked copy that the user put there has another checksum and is just as good.
     """
     import pooch
 
-    folder = Path(os.environ.get("MINIDL_DATA") or pooch.os_cache("minidl")).expanduser() / name
+    folder = folder or Path(os.environ.get("MINIDL_DATA") or pooch.os_cache("minidl")).expanduser() / name
     source = SOURCES[name]
     missing = [
         file

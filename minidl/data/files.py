@@ -114,7 +114,7 @@ def list_folder(folder: Path) -> list[File]:
             continue
         for name in os.listdir(current):
             path = current / name
-            if _is_litter(name):
+            if is_litter(name):
                 continue
             if path.is_dir():
                 pending.append((path, ancestors | {target}))
@@ -135,7 +135,7 @@ def list_archive(archive: File) -> list[File]:
         files = {}
         for name, size, read in members(archive.path, content):
             parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-            if not any(_is_litter(part) for part in parts):
+            if not any(is_litter(part) for part in parts):
                 path = archive.path.joinpath(*parts)
                 files[path] = File(path, size, read)  # as when unpacking, the last member of a name counts
     return list(files.values())
@@ -193,7 +193,7 @@ def _tar_members(path: PurePath, content: bytes) -> _Members:
             contents[member.name] = contents[member.linkname]
         elif member.isfile() and (stream := archive.extractfile(member)):
             contents[member.name] = stream.read()
-        elif member.issym() and not _is_litter(PurePath(member.name).name):
+        elif member.issym() and not is_litter(PurePath(member.name).name):
             raise DataError(f"{path / member.name} is a symbolic link. Pack the files themselves, with `tar -h`.")
     # tarfile takes a cut or a damaged header for the end. Reading on to the real end also verifies the checksum.
     assert archive.fileobj is not None
@@ -215,7 +215,7 @@ def _gunzip(path: PurePath, packed: bytes) -> bytes:
     return unpacked.getvalue()
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in ("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir")
 
 

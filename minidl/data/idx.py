@@ -27,22 +27,34 @@ def home(file: File) -> PurePath:
 
 def read(files: list[File]) -> Found:
     """Read the two or four files of one data set."""
-    by_role: dict[tuple[str, str], File] = {}
-    for file in files:  # sorted, so an unpacked file comes before its .gz
-        if match := _NAME.fullmatch(file.name):
-            by_role.setdefault(("train" if match["split"] == "train" else "t10k", match["kind"]), file)
+    has_test = _find(files, False, "images") or _find(files, False, "labels")
+    return Found(read_split(files, train=True), read_split(files, train=False) if has_test else None)
 
-    def read_split(split: str) -> Split:
-        for kind, axes in (("images", 3), ("labels", 1)):
-            if (split, kind) not in by_role:
-                name = f"{_prefix(files[0])}{split}-{kind}-idx{axes}-ubyte"
-                raise FileNotFoundError(f"{files[0].path.parent} lacks {name}. Put it there, gzipped or not.")
-        images, labels = by_role[split, "images"], by_role[split, "labels"]
-        pixels, classes = _read_array(images, (3, 4)), _read_array(labels, (1,))
-        return make_split(upright(pixels, images), classes, f"{images.path} and {labels.path}")
 
-    has_test = any(split == "t10k" for split, _ in by_role)
-    return Found(read_split("train"), read_split("t10k") if has_test else None)
+def is_complete(files: list[File], train: bool) -> bool:
+    """Whether both files of the training or the test split are there."""
+    return all(_find(files, train, kind) for kind in ("images", "labels"))
+
+
+def read_split(files: list[File], train: bool) -> Split:
+    """Read the training or the test split. `files` are sorted, so an unpacked file comes before its .gz."""
+
+    def find(kind: str, axes: int) -> File:
+        if file := _find(files, train, kind):
+            return file
+        name = f"{_prefix(files[0])}{'train' if train else 't10k'}-{kind}-idx{axes}-ubyte"
+        raise FileNotFoundError(f"{files[0].path.parent} lacks {name}. Put it there, gzipped or not.")
+
+    images, labels = find("images", 3), find("labels", 1)
+    pixels, classes = _read_array(images, (3, 4)), _read_array(labels, (1,))
+    return make_split(upright(pixels, images), classes, f"{images.path} and {labels.path}")
+
+
+def _find(files: list[File], train: bool, kind: str) -> File | None:
+    for file in files:
+        if (match := _NAME.fullmatch(file.name)) and (match["split"] == "train", match["kind"]) == (train, kind):
+            return file
+    return None
 
 
 def _prefix(file: File) -> str:

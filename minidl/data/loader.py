@@ -1,14 +1,14 @@
 """Batches from a dataset."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from minidl.backend.device import is_array
-from minidl.backend.random import Generator, host_stream
+from minidl.backend.random import Generator
 from minidl.data.datasets import Subset, TensorDataset
+from minidl.data.samplers import BatchSampler, RandomSampler, SequentialSampler, require_count
 from minidl.ops.creation import tensor
 from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
@@ -52,7 +52,9 @@ def _require_alike(values: list[Any], what: str) -> None:
 class DataLoader:
     """Iterates over `dataset` in batches. With `shuffle`, each pass draws a new order from `generator`.
 
-    `collate_fn` turns a list of samples into a batch. `drop_last` leaves out a last batch that is not full.
+    A `sampler` gives the order instead, and a `batch_sampler` the indices of each batch. `collate_fn` turns a list of
+    samples into a batch. `drop_last` leaves out a last batch that is not full. Loading runs in the main process, so
+    the arguments about workers and pinned memory are hints without effect.
     """
 
     def __init__(
@@ -60,50 +62,65 @@ class DataLoader:
         dataset: Any,
         batch_size: int = 1,
         shuffle: bool | None = False,
-        *,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Sequence[int]] | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
         generator: Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
     ) -> None:
-        if num_workers != 0:
-            raise ValueError(
-                f"num_workers={num_workers} is not supported: minidl loads in the main process. Leave it out, "
-                "and for speed hold the data in a TensorDataset and change whole batches with minidl.data.augment."
-            )
-        if pin_memory:
-            raise ValueError('pin_memory is not supported. Leave it out, and move the data once with .to("cuda").')
-        if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        require_count("batch_size", batch_size)
+        if shuffle and sampler is not None:
+            raise ValueError("A sampler sets the order, so leave out shuffle=True.")
+        if batch_sampler is not None and (batch_size != 1 or shuffle or sampler is not None or drop_last):
+            raise ValueError("A batch_sampler makes the batches, so leave out batch_size, shuffle, sampler, drop_last.")
+        has_own_order = sampler is not None or batch_sampler is not None
+        if not (hasattr(dataset, "__getitem__") and (has_own_order or hasattr(dataset, "__len__"))):
             raise TypeError(
                 f"DataLoader needs a dataset with __getitem__ and __len__, not {type(dataset).__name__}. "
                 "For arrays, use TensorDataset(minidl.tensor(inputs), minidl.tensor(labels))."
             )
-        self.dataset = dataset
-        self.batch_size = batch_size
-        self.shuffle = shuffle
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        self.shuffle, self.generator = shuffle, generator
         self.collate_fn = collate_fn or default_collate
-        self.drop_last = drop_last
-        self.generator = generator
-        if drop_last and len(dataset) < batch_size:
+        self.num_workers, self.pin_memory = num_workers, pin_memory
+        self._sampler, self._batch_sampler = sampler, batch_sampler
+        if drop_last and isinstance(self.sampler, Sized) and len(self.sampler) < batch_size:
             raise ValueError(
-                f"drop_last=True would leave no batch: the dataset has {len(dataset)} samples and batch_size is "
+                f"drop_last=True would leave no batch: there are {len(self.sampler)} samples and batch_size is "
                 f"{batch_size}. Use a smaller batch_size."
             )
 
+    @property
+    def sampler(self) -> Any:
+        if self._sampler is not None:
+            return self._sampler
+        return (
+            RandomSampler(self.dataset, generator=self.generator) if self.shuffle else SequentialSampler(self.dataset)
+        )
+
+    @property
+    def batch_sampler(self) -> Any:
+        if self._batch_sampler is not None:
+            return self._batch_sampler
+        return BatchSampler(self.sampler, self.batch_size, self.drop_last)
+
     def __len__(self) -> int:
-        return (math.floor if self.drop_last else math.ceil)(len(self.dataset) / self.batch_size)
+        return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        count = len(self.dataset)
-        order = host_stream(self.generator).permutation(count) if self.shuffle else np.arange(count)
         by_whole_batches = self.collate_fn is default_collate and _holds_only_tensors(self.dataset)
-        for start in range(0, len(self) * self.batch_size, self.batch_size):
-            indices = order[start : start + self.batch_size].tolist()
-            if by_whole_batches:
-                yield list(self.dataset[indices])
+        for indices in self.batch_sampler:
+            if by_whole_batches and all(type(index) is int for index in indices):
+                yield list(self.dataset[list(indices)])
             else:
                 yield self.collate_fn([self.dataset[index] for index in indices])
 

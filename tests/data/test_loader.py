@@ -5,6 +5,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
+from minidl import data
 from minidl.backend.random import Generator, manual_seed
 from minidl.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, random_split
 from minidl.ops.creation import arange, tensor
@@ -102,9 +103,46 @@ def test_random_split_has_pytorchs_sizes_and_uses_each_sample_once(lengths):
     assert random_split(range(11), lengths, Generator().manual_seed(0))[0].indices == parts[0].indices
 
 
+def test_hints_about_workers_change_nothing():
+    hints = {"num_workers": 2, "pin_memory": True, "persistent_workers": True, "prefetch_factor": 4}
+    assert labels_of(DataLoader(numbers(5), 2, **hints)) == [[0, 1], [2, 3], [4]]
+
+
+def test_a_seed_gives_the_order_that_it_gave_before_there_were_samplers():
+    loader = DataLoader(numbers(), 10, shuffle=True, generator=Generator().manual_seed(3))
+    stream = np.random.default_rng(3)
+    assert labels_of(loader) + labels_of(loader) == [stream.permutation(10).tolist() for _ in range(2)]
+
+
+def test_a_sampler_or_a_batch_sampler_chooses_the_samples():
+    loader = DataLoader(numbers(), 2, sampler=tensor([7, 1, 4]))
+    assert (labels_of(loader), len(loader), len(loader.sampler)) == ([[7, 1], [4]], 2, 3)
+    batches = data.BatchSampler(data.SequentialSampler(range(5)), 2, drop_last=True)
+    assert labels_of(DataLoader(numbers(), batch_sampler=batches)) == [[0, 1], [2, 3]] and len(batches) == 2
+
+
+def test_random_samplers_draw_what_they_promise():
+    manual_seed(0)
+    subset = list(data.SubsetRandomSampler(arange(20, 40)))
+    assert subset != sorted(subset) == list(range(20, 40))
+    assert sorted(np.bincount(list(data.RandomSampler(range(4), num_samples=9)))) == [2, 2, 2, 3]
+    assert 55 < len(set(data.RandomSampler(range(100), replacement=True))) < 72  # 100 (1 - 1/e) are expected
+    counts = np.bincount(list(data.WeightedRandomSampler(tensor([1.0, 0.0, 3.0]), 4000)))
+    np.testing.assert_allclose(counts, [1000, 0, 3000], rtol=0.1)
+    assert sorted(data.WeightedRandomSampler([1, 0, 99], 2, replacement=False)) == [0, 2]
+
+
+def test_datasets_are_joined_by_plus():
+    joined = numbers(2) + Subset(numbers(), []) + numbers(3)
+    assert labels_of(DataLoader(joined, 5)) == [[0, 1, 0, 1, 2]] and joined[-1][1] == 2
+
+
 MISTAKES = {
-    "main process": lambda: DataLoader(numbers(), num_workers=2),
-    "move the data once": lambda: DataLoader(numbers(), pin_memory=True),
+    "leave out shuffle": lambda: DataLoader(numbers(), shuffle=True, sampler=[0]),
+    "leave out batch_size": lambda: DataLoader(numbers(), 2, batch_sampler=[[0]]),
+    "num_samples must be": lambda: data.RandomSampler(numbers(), num_samples=0),
+    "none negative": lambda: data.WeightedRandomSampler([1, -1], 1),
+    "replacement=True": lambda: data.WeightedRandomSampler([1, 0], 2, replacement=False),
     "batch_size must be": lambda: DataLoader(numbers(), 0),
     "would leave no batch": lambda: DataLoader(numbers(), 11, drop_last=True),
     "__getitem__ and __len__": lambda: DataLoader(iter([1])),
