@@ -69,7 +69,7 @@ def test_flat_files_pass_to_and_from_pytorch(path):
         (VERSION_1.read_bytes()[:-3], "cut off"),
         (b"", "cut off"),
         (pickle.dumps({"a": 1}), "never unpickles"),
-        (b"PK\x03\x04" + bytes(30), "never unpickles"),
+        (b"PK\x03\x04" + bytes(30), "cut off"),
         (safetensors.numpy.save({}, {"minidl_version": "2"}), "upgrade"),
         (safetensors.numpy.save({}, {"minidl_version": "1", "minidl_structure": '{"array": "x"}'}), "damaged"),
     ],

@@ -1,13 +1,13 @@
 """Checkpoints, as safetensors files. Nothing is pickled, so loading a file never runs code.
 
 Tensors are stored under their dotted path ("model.0.weight"). The nesting around them is JSON in the file's metadata,
-beside a checksum, which a file may lack.
+beside a checksum, which a file may lack. `torch_files` reads the files that `torch.save` wrote.
 """
 
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,40 +38,54 @@ def save(obj: Any, f: str | os.PathLike[str] | BinaryIO) -> None:
         f.write(data)
 
 
-def load(f: str | os.PathLike[str] | BinaryIO, map_location: str | None = None, *, weights_only: bool = True) -> Any:
-    """What `save` wrote, or the dict of tensors in any other safetensors file.
+def load(
+    f: str | os.PathLike[str] | BinaryIO,
+    map_location: str | Callable[[Tensor, str], Tensor | None] | None = None,
+    *,
+    weights_only: bool = True,
+) -> Any:
+    """What `save` wrote, the state dicts that `torch.save` wrote, or the dict of tensors in any safetensors file.
 
-    Tensors arrive on `map_location`, by default the CPU. No code is run, whichever value `weights_only` has.
+    Tensors arrive on the device `map_location`, by default the CPU, or where `map_location(tensor, "cpu")` puts them.
+    No code in the file is run, whichever value `weights_only` has.
     """
     import safetensors.numpy
 
-    device = Device(map_location or CPU)
+    place = _placing(map_location)
     name, data = (f, Path(f).read_bytes()) if isinstance(f, str | os.PathLike) else ("the file", f.read())
     try:
         arrays = safetensors.numpy.load(data)
     except KeyError as error:
         raise ValueError(f"{name} holds {error} values, which NumPy lacks. Save them as float32.") from error
     except safetensors.SafetensorError as error:
-        if data.startswith(_PICKLE_STARTS):
-            raise ValueError(
-                f"{name} is a pickle or zip file, as torch.save writes, and minidl never unpickles. In PyTorch, "
-                "write it again with safetensors.torch.save_file(model.state_dict(), path)."
-            ) from error
-        raise ValueError(f"{name} is damaged, cut off or not a safetensors file ({error})") from error
+        if not data.startswith(_PICKLE_STARTS):
+            raise ValueError(f"{name} is damaged, cut off or not a safetensors file ({error})") from error
+        arrays = None
+    if arrays is None:
+        from minidl.serialization import torch_files
+
+        return torch_files.read(name, data, place)
 
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     metadata = header.get("__metadata__") or {}
     if "minidl_version" not in metadata:
-        return {key: Tensor(move(arrays[key], device)) for key in header if key in arrays}
+        return {key: place(arrays[key]) for key in header if key in arrays}
     check_format(name, metadata["minidl_version"], _FORMAT_VERSION)
     if "minidl_crc32" in metadata and metadata["minidl_crc32"] != _checksum(
         metadata.get("minidl_structure", ""), arrays
     ):
         raise ValueError(f"{name} is damaged: its contents do not match its checksum. Copy it again from its source.")
     try:
-        return _decode(json.loads(metadata["minidl_structure"]), arrays, device)
+        return _decode(json.loads(metadata["minidl_structure"]), arrays, place)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{name} is damaged: its contents do not fit its description ({error!r})") from error
+
+
+def _placing(map_location: Any) -> Callable[[np.ndarray], Tensor]:
+    if callable(map_location):
+        return lambda array: Tensor(array) if (moved := map_location(Tensor(array), CPU)) is None else moved
+    device = Device(map_location or CPU)
+    return lambda array: Tensor(move(array, device))
 
 
 def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
@@ -99,18 +113,18 @@ def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) ->
     return {"tensor": key, "requires_grad": value.requires_grad} if isinstance(value, Tensor) else {"array": key}
 
 
-def _decode(value: Any, arrays: dict[str, np.ndarray], device: Device) -> Any:
+def _decode(value: Any, arrays: dict[str, np.ndarray], place: Callable[[np.ndarray], Tensor]) -> Any:
     if isinstance(value, list):
-        return [_decode(item, arrays, device) for item in value]
+        return [_decode(item, arrays, place) for item in value]
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return Tensor(move(arrays[value["tensor"]], device), requires_grad=value["requires_grad"])
+        return place(arrays[value["tensor"]]).requires_grad_(value["requires_grad"])
     if "array" in value:
         return arrays[value["array"]]
     if "tuple" in value:
-        return tuple(_decode(value["tuple"], arrays, device))
-    return dict(_decode(value["dict"], arrays, device))
+        return tuple(_decode(value["tuple"], arrays, place))
+    return dict(_decode(value["dict"], arrays, place))
 
 
 def _checksum(structure: str, arrays: dict[str, np.ndarray]) -> str:
@@ -123,5 +137,5 @@ def _checksum(structure: str, arrays: dict[str, np.ndarray]) -> str:
 
 def check_format(path: object, found: object, known: int) -> None:
     """Refuse a file that a later release wrote."""
-    if str(found) != str(known):
+    if str(found) not in map(str, range(1, known + 1)):
         raise ValueError(f"{path} has format version {found}; upgrade minidl to read it")
