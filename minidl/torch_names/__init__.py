@@ -1,0 +1,24 @@
+"""`torch` and `torchvision` as names for minidl, with the spellings that exist only for other people's scripts.
+
+`importing` makes the modules, and `table` says what is in each. Nothing else in minidl depends on this package.
+"""
+
+import sys
+
+from minidl.tensor import Tensor
+from minidl.torch_names.importing import PACKAGES, Finder
+
+__all__ = ["as_torch"]
+
+
+def as_torch() -> None:
+    """From now on, `import torch` and `import torchvision` give minidl in this process, even beside PyTorch."""
+    if any(isinstance(finder, Finder) for finder in sys.meta_path):
+        return
+    if loaded := [name for name in PACKAGES if sys.modules.get(name)]:
+        raise RuntimeError(
+            f"The real {loaded[0]} is already imported, and the two cannot be mixed. Call minidl.as_torch() before "
+            "that import. In a notebook, restart the kernel first."
+        )
+    sys.meta_path.insert(0, Finder())
+    Tensor.is_xpu = Tensor.is_mps = Tensor.is_sparse = False  # type: ignore[attr-defined]
