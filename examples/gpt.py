@@ -99,7 +99,7 @@ def rate(step):
 
 
 minidl.manual_seed(args.seed)
-model = minidl.compile(nn.replace_norms(GPT(args.width), args.norm))
+model = minidl.compile(nn.replace_norms(GPT(args.width), args.norm, verbose=False))
 if sees_the_future():
     print(f"{args.norm} mixes positions, so training sees the future. Trust only the validation loss.", file=sys.stderr)
 parameters = list(model.parameters())

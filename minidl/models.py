@@ -1,6 +1,6 @@
 """The built-in classifiers, for any image size, channel count and norm, and the user's own."""
 
-import inspect
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from minidl import layers as nn
 from minidl.backend.random import default_generator, host_stream
 from minidl.layers.norm.base import check_number
 from minidl.ops.creation import randn, zeros
-from minidl.specs import build, load_from_file, parse_spec
+from minidl.specs import Given, as_name, build, load_from_file, parameters_of, parse_spec
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
 
@@ -159,24 +159,33 @@ MODELS: dict[str, Callable[..., None]] = {
 def usual_norm(model: str) -> str | None:
     """The norm that a built-in model has unless it is given another. A user's model keeps its own."""
     file, name, _ = parse_spec(model)
-    return None if file else "layer" if name == "vit" else "batch"
+    return None if file or isinstance(model, Given) else "layer" if name == "vit" else "batch"
 
 
-def build_model(name: str, shape: Shape, num_classes: int, norm: str | None = None) -> nn.Module:
+def build_model(name: Any, shape: Shape, num_classes: int, norm: Any = None) -> nn.Module:
     """A classifier from images (N, *shape) to scores (N, num_classes), where `shape` is (C, H, W).
 
     `name` is "mlp", "cnn", "resnet20", "resnet9", "vit" or "file.py:Net", and options may follow as in
-    "vit:depth=6". `norm` is whatever `nn.make_norm` takes.
+    "vit:depth=6". It may also be a class, or an instance to copy. `norm` is whatever `nn.make_norm` takes.
     After one `manual_seed`, the other layers start with the same weights whatever the norm.
     """
-    file, class_name, options = parse_spec(name)
-    if file is None and class_name in MODELS:
-        net = _Stack(tuple(shape), _norm_maker(norm or usual_norm(name) or ""))
-        build(MODELS[class_name], net, **options)
+    name, norm = as_name(name), None if norm is None else as_name(norm)
+    if usual := usual_norm(name):
+        net = _Stack(tuple(shape), _norm_maker(norm or usual))
+        build(model_builder(name), net, **parse_spec(name).options)
         return net.linear(num_classes).layers
-    if file is None:
+    return _build_own(name, tuple(shape), num_classes, norm)
+
+
+def model_builder(text: str) -> Callable[..., Any]:
+    file, name, _ = parse_spec(text)
+    if isinstance(text, Given) and not callable(text.value):
+        raise TypeError(f"a model is a name, a class or an instance, not {text.value!r}")
+    if file or isinstance(text, Given):
+        return text.value if isinstance(text, Given) else load_from_file(str(file), name)
+    if name not in MODELS:
         raise ValueError(f"unknown model {name!r}: choose from {', '.join(MODELS)}, or give your own as file.py:Net")
-    return _build_own(file, class_name, options, tuple(shape), num_classes, norm)
+    return MODELS[name]
 
 
 def _norm_maker(name: str) -> MakeNorm:
@@ -196,24 +205,25 @@ def _norm_maker(name: str) -> MakeNorm:
     return make
 
 
-def _build_own(
-    file: str, name: str, options: dict[str, Any], shape: Shape, num_classes: int, norm: str | None
-) -> nn.Module:
+def _build_own(text: str, shape: Shape, num_classes: int, norm: str | None) -> nn.Module:
     """The constructor gets those of `shape`, `in_channels`, `num_classes` and `norm` that it names."""
-    factory = load_from_file(file, name)
-    asked = inspect.signature(factory.__init__ if isinstance(factory, type) else factory).parameters  # type: ignore[misc]
+    factory, (file, name, options) = model_builder(text), parse_spec(text)
+    asked = [] if isinstance(factory, nn.Module) else [parameter.name for parameter in parameters_of(factory)]
     offers = {"shape": shape, "in_channels": shape[0], "num_classes": num_classes, "norm": _norm_maker(norm or "batch")}
     arguments = {key: value for key, value in offers.items() if key in asked} | options
     try:
-        model = build(factory, **arguments)
+        model = copy.deepcopy(factory) if isinstance(factory, nn.Module) else build(factory, **arguments)
     except TypeError as error:
+        example = f"{file}:{name}:width=8" if file else f"functools.partial({name}, width=8)"
         raise TypeError(
             f"cannot build {name}: {error}. It is given {', '.join(offers)} if it names them; write other arguments "
-            f"as {file}:{name}:width=8."
+            f"as {example}."
         ) from error
     if not isinstance(model, nn.Module):
         kind = f"{type(model).__module__}.{type(model).__name__}"
-        raise TypeError(f"{name} must give a minidl.nn.Module, but gave a {kind}. Does {file} import minidl's nn?")
+        raise TypeError(
+            f"{name} must give a minidl.nn.Module, but gave a {kind}. Does {file or name} import minidl's nn?"
+        )
     if norm and "norm" not in asked:
-        nn.replace_norms(model, norm, example=zeros(2, *shape))
+        nn.replace_norms(model, norm, example=zeros(2, *shape), verbose=False)
     return model

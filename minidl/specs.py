@@ -23,8 +23,35 @@ class Spec(NamedTuple):
     options: dict[str, Any]
 
 
+class Given(str):
+    """The name of an object that was passed where a name goes. The object travels with it, as `value`."""
+
+    value: Any
+
+    def __deepcopy__(self, memo: Any) -> "Given":
+        return self
+
+
+def as_name(value: Any, name: str | None = None) -> str:
+    """Text as it is, and a class, a function or an instance as a `Given`."""
+    if isinstance(value, str) and name is None:
+        return value
+    given = Given(name or _name_of(value))
+    given.value = value.value if isinstance(value, Given) else value
+    return given
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        arguments = [*map(repr, value.args), *(f"{key}={each!r}" for key, each in value.keywords.items())]
+        return f"{_name_of(value.func)}({', '.join(arguments)})"
+    return getattr(value, "__name__", type(value).__name__)
+
+
 def parse_spec(text: str) -> Spec:
     """The file, if there is one, the name and the options. A value is a Python literal, or else stays text."""
+    if isinstance(text, Given):
+        return Spec(None, str(text), {})
     in_file = _FILE_SPEC.fullmatch(text.strip())
     file, rest = (in_file["file"], in_file["rest"] or "") if in_file else (None, text)
     name, _, listed = rest.partition(":")
@@ -75,10 +102,15 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     return module
 
 
+def parameters_of(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that a call of this class or function can fill."""
+    target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
+    return list(inspect.signature(target).parameters.values())[isinstance(factory, type) :]
+
+
 def build(factory: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """`factory(*args, **options)`. An option that it does not have is refused with a list of those it has."""
-    target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
-    parameters = list(inspect.signature(target).parameters.values())[isinstance(factory, type) :]
+    parameters = parameters_of(factory)
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
         known = [parameter.name for parameter in parameters[len(args) :]]
         if unknown := [key for key in options if key not in known]:

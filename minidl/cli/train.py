@@ -21,7 +21,7 @@ from minidl.training.checkpoint import CHECKPOINT
 from minidl.training.parallel import gather, is_first, world
 from minidl.training.runs import RunFolder
 
-_SLOW_EPOCH = 5.0  # seconds; after quicker ones, drawing the curves would be a fair share of the time
+_DRAW_EVERY = 10.0  # seconds; more often, drawing the curves would be a fair share of the time
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +81,7 @@ def _train(job: RunFolder, save_every: float) -> int:
     """Step to the end or to a signal, saving after each epoch and in between. Returns that signal's number, or 0."""
     from tqdm import tqdm
 
-    trainer, saved_at = job.trainer, time.monotonic()
+    trainer, saved_at, drawn_at = job.trainer, time.monotonic(), time.monotonic()
     hidden = None if is_first(job.comm) else True  # None shows the bar on a terminal only
     bar = tqdm(total=trainer.total_steps, initial=trainer.steps_done, unit="step", leave=False, disable=hidden)
     with bar, _deferred_signals() as received:
@@ -105,8 +105,9 @@ def _train(job: RunFolder, save_every: float) -> int:
                     f"test accuracy {last.test_accuracy:.2%}  {last.seconds:.1f} s"
                 )
                 sys.stdout.flush()
-                if last.seconds > _SLOW_EPOCH:
-                    job.draw()
+            if time.monotonic() - drawn_at >= _DRAW_EVERY:
+                job.draw()
+                drawn_at = time.monotonic()
             if stop:
                 return stop
     return 0

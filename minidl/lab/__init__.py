@@ -2,7 +2,7 @@
 
 from minidl.lab.checks import check_norm
 from minidl.lab.folder import load_comparison
-from minidl.lab.probes import along_gradient, channel_statistics, statistics_gap, top_hessian_eigenvalue
+from minidl.lab.probes import along_gradient, channel_statistics, sizes_by_depth, statistics_gap, top_hessian_eigenvalue
 from minidl.lab.sweep import compare
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "check_norm",
     "compare",
     "load_comparison",
+    "sizes_by_depth",
     "statistics_gap",
     "top_hessian_eigenvalue",
 ]

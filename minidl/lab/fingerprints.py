@@ -15,9 +15,9 @@ import numpy as np
 
 import minidl
 from minidl.data import ImageData
-from minidl.layers.norm.registry import _registered
-from minidl.models import MODELS
-from minidl.specs import load_from_file, parse_spec
+from minidl.layers.norm.registry import norm_builder
+from minidl.models import model_builder
+from minidl.specs import Given, parse_spec
 from minidl.training import Settings
 
 _PACKAGE = Path(minidl.__file__).resolve().parent
@@ -36,14 +36,11 @@ def files_digest(settings: Settings) -> str | None:
 
     It raises for a norm or a model that does not exist.
     """
-    file, name, _ = parse_spec(settings.norm or "batch")
-    builders = [load_from_file(file, name) if file else _registered(name)]
-    named = [file, settings.weights]
-    if (model := parse_spec(settings.model)).file:
-        builders.append(load_from_file(model.file, model.name))
-        named.append(model.file)
-    elif model.name not in MODELS:
-        raise ValueError(f"unknown model {model.name!r}: choose from {', '.join(MODELS)}, or give file.py:Net")
+    norm, model = settings.norm or "batch", settings.model
+    builders = [norm_builder(norm), model_builder(model)]
+    if isinstance(norm, Given) or isinstance(model, Given):  # an object may differ from what any file says
+        return None
+    named = [parse_spec(norm).file, parse_spec(model).file, settings.weights]
     files = {Path(path).expanduser().resolve() for path in named if path}
     for builder in builders:
         module = inspect.getmodule(builder.func if isinstance(builder, functools.partial) else builder)
@@ -54,8 +51,8 @@ def files_digest(settings: Settings) -> str | None:
     return _digest([_library_digest(), *digests])
 
 
-def run_key(settings: Settings, data: str, files: str | None) -> str:
-    return _digest([asdict(settings), data, files])[:20]
+def run_key(settings: Settings, data: str, files: str | None, probes: int) -> str:
+    return _digest([asdict(settings), data, files, probes])[:20]
 
 
 def _users_files(start: ModuleType) -> set[Path]:

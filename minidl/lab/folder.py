@@ -2,23 +2,29 @@
 
 sweep.json       the format version, the command, the shared settings, and the keys of its runs
 runs/KEY.json    one run; those of earlier sweeps stay, in case they are asked for again
-results.csv, report.html
+weights/KEY.safetensors, if they are asked for
+results.csv, table.md, table.tex, report.html, figures/
 """
 
+import io
 import json
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from minidl.lab.report import as_html
-from minidl.lab.results import Comparison, Run, as_csv
-from minidl.serialization import check_format
-from minidl.system import replace_file, unless_held
+from minidl.lab import report, tables
+from minidl.lab.results import Comparison
+from minidl.lab.runs import Probe, Run
+from minidl.serialization import check_format, save
+from minidl.system import remove_file, replace_file, unless_held
+from minidl.tensor import Tensor
 from minidl.training import Epoch
 
-_FORMAT_VERSION = 1
-_REPORTS = {"results.csv": as_csv, "report.html": as_html}
+_FORMAT_VERSION = 2
+_TABLES = {"results.csv": tables.as_csv, "table.md": tables.as_markdown, "table.tex": tables.as_latex}
+_FIGURES = [f"figures/{name}.{kind}" for name in report.FIGURES for kind in ("pdf", "svg")]
+# The files that are ours to replace, by the format of the folder. Any other file of such a name is the user's.
+_WRITTEN = {None: [], 1: ["results.csv", "report.html"], 2: [*_TABLES, "report.html", *_FIGURES]}
 
 
 class SweepFolder:
@@ -26,14 +32,12 @@ class SweepFolder:
         self.path = Path(path).expanduser()
         self.manifest = self.path / "sweep.json"
 
-    def begin(self, keys: list[str], settings: dict[str, Any], command: str) -> None:
-        if self.manifest.exists():
-            self.read_manifest()
-        elif taken := [name for name in _REPORTS if (self.path / name).exists()]:
+    def begin(self, keys: list[str], sweep: Comparison) -> None:
+        ours = _WRITTEN[int(self.read_manifest()["format_version"]) if self.manifest.exists() else None]
+        if taken := [name for name in _WRITTEN[_FORMAT_VERSION] if name not in ours and (self.path / name).exists()]:
             raise FileExistsError(f"{self.path} has a {taken[0]} that no comparison wrote. Choose another folder.")
         (self.path / "runs").mkdir(parents=True, exist_ok=True)
-        manifest = {"format_version": _FORMAT_VERSION, "command": command, "settings": settings, "runs": keys}
-        _write(self.manifest, json.dumps(manifest, indent=1))
+        _write(self.manifest, json.dumps({"format_version": _FORMAT_VERSION, **vars(sweep), "runs": keys}, indent=1))
 
     def read_manifest(self) -> dict[str, Any]:
         try:
@@ -44,30 +48,53 @@ class SweepFolder:
         check_format(self.manifest, version, _FORMAT_VERSION)
         return manifest
 
-    def read_run(self, key: str) -> Run | None:
-        """None if it is missing or damaged, and so has to be run."""
+    def read_run(self, key: str, model: str = "") -> Run | None:
+        """None if it is missing or damaged, and so has to be run. A run of format 1 does not name its `model`."""
         try:
             stored = json.loads((self.path / "runs" / f"{key}.json").read_bytes())
-            return Run(**stored | {"history": [Epoch(**epoch) for epoch in stored["history"]]})
+            stored["history"] = [Epoch(**epoch) for epoch in stored["history"]]
+            stored["probes"] = [Probe(*probe) for probe in stored.get("probes", [])]
+            return Run(**{"model": model} | stored)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 
-    def write_run(self, key: str, run: Run) -> None:
-        stored = asdict(run) | {"history": [epoch._asdict() for epoch in run.history]}
+    def has_weights(self, run: Run) -> bool:
+        return bool(run.weights) and (self.path / str(run.weights)).is_file()
+
+    def write_run(self, key: str, run: Run, weights: dict[str, Any]) -> None:
+        if run.weights:
+            (self.path / "weights").mkdir(exist_ok=True)
+            save({name: Tensor(array) for name, array in weights.items()}, self.path / run.weights)
+        stored = vars(run) | {"history": [epoch._asdict() for epoch in run.history]}
         _write(self.path / "runs" / f"{key}.json", json.dumps(stored))
 
     def write_reports(self, comparison: Comparison) -> None:
-        for name, render in _REPORTS.items():
+        for name, render in _TABLES.items():
             with unless_held(self.path / name):
                 _write(self.path / name, render(comparison))
+        pictures = {}
+        for name, figure in report.figures(comparison):
+            for kind, date in (("pdf", "CreationDate"), ("svg", "Date")):
+                figure.savefig(picture := io.BytesIO(), format=kind, metadata={date: None})
+                pictures[f"figures/{name}.{kind}"] = picture.getvalue()
+        with unless_held(self.path / "report.html"):
+            _write(self.path / "report.html", report.as_html(comparison, pictures))
+        (self.path / "figures").mkdir(exist_ok=True)
+        for name in _FIGURES:
+            with unless_held(self.path / name):
+                if name in pictures:
+                    replace_file(self.path / name, pictures[name])
+                else:  # an earlier sweep's
+                    remove_file(self.path / name)
 
 
 def load_comparison(folder: str | os.PathLike[str]) -> Comparison:
     """The latest comparison in a folder that `compare` wrote, with the runs that have ended so far."""
     stored = SweepFolder(folder)
     manifest = stored.read_manifest()
-    runs = [run for key in manifest["runs"] if (run := stored.read_run(key))]
-    return Comparison(runs, manifest["settings"], manifest["command"])
+    settings = manifest["settings"]
+    runs = [run for key in manifest["runs"] if (run := stored.read_run(key, settings["model"]))]
+    return Comparison(runs, settings, manifest["command"], manifest.get("validation", 0.0), manifest.get("baseline"))
 
 
 def _write(path: Path, text: str) -> None:

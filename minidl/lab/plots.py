@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.lab.results import Comparison, Group, condition_label
+from minidl.lab.results import Comparison, gathered
+from minidl.lab.runs import Group, Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444"  # Okabe and Ito's
 _MARKERS = "osD^vP"
-_COLUMNS, _WIDTH, _NAME_WIDTH = 3, 9.5, 32
+_COLUMNS, _WIDTH, _NAME_WIDTH, _MOST_MARKERS = 3, 9.5, 32, 30
 _AXIS_NAMES = {"batch_size": "batch size", "lr": "learning rate"}
+Curve = Callable[[Run], tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]]
 
 
 def by_seed(comparison: Comparison, quantity: str, label: str, factor: float, *, from_zero: bool = False) -> Figure:
     """An attribute of `Run`, times `factor`: a dot for each seed, and a stroke at their mean."""
-    conditions, norms = comparison.groups(), comparison.norms
-    figure, panels = _panels(len(conditions), 1.0 + 0.32 * len(norms), sharey=True)
-    for axes, (condition, groups) in zip(panels, conditions.items(), strict=True):
+    figure, panels = _rows_of_norms(comparison, label)
+    for axes, groups in zip(panels, comparison.contests().values(), strict=True):
         for group in groups:
-            row, values = norms.index(group.norm), factor * group.values(quantity)
+            row, values = comparison.norms.index(group.norm), factor * group.values(quantity)
             if len(values):
                 rows = row + np.linspace(-0.2, 0.2, len(values) + 2)[1:-1]  # apart, as seeds may tie
                 axes.plot(values, rows, linestyle="", alpha=0.8, **_style(comparison, group.norm))
@@ -35,56 +38,84 @@ def by_seed(comparison: Comparison, quantity: str, label: str, factor: float, *,
                 axes.text(0.07, height, group.mishaps, transform=place, va="center", color="#b00020", fontsize=8)
         if from_zero:
             axes.axvline(0, color="grey", linewidth=0.8)
-        axes.set_yticks(range(len(norms)), map(_wrapped, norms), parse_math=False)
-        axes.set(title=condition_label(*condition), xlabel=label, ylim=(len(norms) - 0.5, -0.5))
     return figure
 
 
-def learning_curves(comparison: Comparison, quantity: str, label: str, factor: float) -> Figure:
-    """A field of `Epoch`, times `factor`: a faint line for each seed, and the mean of those that finished."""
-    conditions = comparison.groups()
-    figure, panels = _panels(len(conditions), 3.0)
-    for axes, (condition, groups) in zip(panels, conditions.items(), strict=True):
+def differences(comparison: Comparison) -> Figure:
+    """Each norm's paired difference from the baseline, with its interval."""
+    figure, panels = _rows_of_norms(comparison, "test accuracy less the baseline's, points")
+    for axes, found in zip(panels, comparison.differences().values(), strict=True):
+        axes.axvline(0, color="grey", linewidth=0.8)
+        for norm, each in found.items():
+            margin = 100 * (each.high - each.mean) if math.isfinite(each.high) else None
+            axes.errorbar(100 * each.mean, comparison.norms.index(norm), None, margin, **_style(comparison, norm))
+    return figure
+
+
+def _rows_of_norms(comparison: Comparison, label: str) -> tuple[Figure, list[Any]]:
+    norms = comparison.norms
+    figure, panels = _panels(list(comparison.contests()), 1.1 + 0.32 * len(norms), sharey=True)
+    for axes in panels:
+        axes.set_yticks(range(len(norms)), _short_names(norms), parse_math=False)
+        axes.set(xlabel=label, ylim=(len(norms) - 0.5, -0.5))
+    return figure, panels
+
+
+def curves(comparison: Comparison, curve: Curve, xlabel: str, ylabel: str, *, log: bool = False) -> Figure:
+    """A faint line for each seed, and the mean of those that finished."""
+    contests = comparison.contests()
+    figure, panels = _panels(list(contests), 3.0, sharey=True)
+    for axes, groups in zip(panels, contests.values(), strict=True):
         for group in groups:
-            style, finished = _style(comparison, group.norm), []
-            for run in group.runs:
-                curve = [factor * getattr(epoch, quantity) for epoch in run.history]
-                axes.plot(range(1, len(curve) + 1), curve, color=style["color"], alpha=0.3, linewidth=0.8)
-                finished += [curve] * (run.status == "ok")
-            if finished:
-                axes.plot(range(1, len(finished[0]) + 1), np.mean(finished, axis=0), **style)
-        axes.set(title=condition_label(*condition), xlabel="epoch", ylabel=label)
-        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        if quantity.endswith("loss") and axes.get_ylim()[1] > 20:  # one blow-up would flatten the other curves
-            axes.set_yscale("log")
+            style, lines = _style(comparison, group.norm), [curve(run) for run in group.runs]
+            for line in lines:
+                axes.plot(*line, color=style["color"], alpha=0.3, linewidth=0.8)
+            longest = max(len(places) for places, _ in lines)
+            whole = [line for line, run in zip(lines, group.runs, strict=True) if run.status == "ok"]
+            if whole := [line for line in whole if len(line[0]) == longest]:
+                style["markevery"] = longest // 10 if longest > _MOST_MARKERS else 1
+                axes.plot(whole[0][0], np.mean([values for _, values in whole], axis=0), **style)
+        axes.set(xlabel=xlabel, ylabel=ylabel)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
+    low, high = (reduce(each.dataLim.intervaly[i] for each in panels) for i, reduce in enumerate((min, max)))
+    if log and high > 20 * low > 0:  # one blow-up would flatten the other curves
+        panels[0].set_yscale("log")
     return _with_legend(figure, comparison)
 
 
 def accuracy_against(comparison: Comparison, along: str) -> Figure:
-    """Test accuracy against "batch_size" or "lr", with a panel for each value of the other. Bars span the seeds."""
-    (other,) = _AXIS_NAMES.keys() - {along}
-    lines: dict[float, dict[str, list[Group]]] = {}
-    for groups in comparison.groups().values():
-        for group in groups:
-            lines.setdefault(getattr(group, other), {}).setdefault(group.norm, []).append(group)
-    figure, panels = _panels(len(lines), 3.2, sharey=True)
+    """Accuracy against "batch_size" or "lr", with a panel for each value of the rest. Bars span the seeds.
+
+    Rates are shown by what they are chosen by.
+    """
+    chosen = along == "batch_size" and comparison._chooses
+    split = "validation" if along == "lr" and comparison.validation else "test"
+
+    def title(group: Group) -> str:
+        held = f"batch size {group.batch_size}" if along == "lr" else "best rate" if chosen else f"lr {group.lr:g}"
+        return f"{group.model}, {held}" if len(comparison.models) > 1 else held
+
+    shown = [group for groups in comparison.contests().values() for group in groups] if chosen else comparison._grid()
+    by_panel = gathered(shown, title)
+    figure, panels = _panels(list(by_panel), 3.2, sharey=True)
     ticks = sorted({getattr(run, along) for run in comparison.runs})
-    for axes, (held, by_norm) in zip(panels, lines.items(), strict=True):
-        for norm, groups in by_norm.items():
-            seeds = [100 * group.values() if len(group.values()) else [np.nan] for group in groups]
+    for axes, panel in zip(panels, by_panel.values(), strict=True):
+        for norm, groups in gathered(panel, lambda group: group.norm).items():
+            seeds = [100 * values if len(values := each.values(f"{split}_accuracy")) else [np.nan] for each in groups]
             mean, low, high = (np.array([reduce(values) for values in seeds]) for reduce in (np.mean, np.min, np.max))
             places = [getattr(group, along) for group in groups]
             axes.errorbar(places, mean, np.abs([mean - low, high - mean]), capsize=3, **_style(comparison, norm))
-        axes.set(xscale="log", xlim=(ticks[0] / 1.3, ticks[-1] * 1.3), title=f"{_AXIS_NAMES[other]} {held:g}")
-        axes.set(xlabel=_AXIS_NAMES[along], ylabel="test accuracy, %")
+        axes.set(xscale="log", xlim=(ticks[0] / 1.3, ticks[-1] * 1.3))
+        axes.set(xlabel=_AXIS_NAMES[along], ylabel=f"{split} accuracy, %")
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.minorticks_off()
     return _with_legend(figure, comparison)
 
 
-def _panels(count: int, height: float, **shared: bool) -> tuple[Figure, list[Any]]:
+def _panels(titles: list[str], height: float, **shared: bool) -> tuple[Figure, list[Any]]:
     from matplotlib.figure import Figure
 
+    count = len(titles)
     columns = 2 if count == 4 else min(count, _COLUMNS)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(_WIDTH if count > 1 else 0.7 * _WIDTH, height * rows))
@@ -92,7 +123,8 @@ def _panels(count: int, height: float, **shared: bool) -> tuple[Figure, list[Any
     grid = figure.subplots(rows, columns, squeeze=False, **shared).ravel()  # type: ignore[call-overload]
     for axes in grid[count:]:
         axes.remove()
-    for axes in grid[:count]:
+    for axes, title in zip(grid[:count], titles, strict=True):
+        axes.set_title(textwrap.fill(title[-150:], 100 // max(columns, 2)), fontsize=10, parse_math=False)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure, list(grid[:count])
@@ -102,18 +134,27 @@ def _with_legend(figure: Figure, comparison: Comparison) -> Figure:
     from matplotlib.lines import Line2D
 
     norms = comparison.norms
-    columns = 2 if max(map(len, norms)) > 12 else 5
+    names = _short_names(norms)
+    columns = 2 if max(map(len, names)) > 12 else 5
     figure.set_figheight(figure.get_figheight() + 0.3 * math.ceil(len(norms) / columns))
     handles = [Line2D([], [], **_style(comparison, norm)) for norm in norms]
     legend = figure.legend(handles, ["-"] * len(norms), loc="outside lower center", ncols=columns, frameon=False)
-    for text, norm in zip(legend.get_texts(), norms, strict=True):
-        text.set(text=_wrapped(norm), parse_math=False)  # set afterwards, as a legend drops labels that start with _
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)  # set afterwards, as a legend drops labels that start with _
     return figure
 
 
 def _style(comparison: Comparison, norm: str) -> dict[str, Any]:
     place = comparison.norms.index(norm)
     return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)], "markersize": 5}
+
+
+def _short_names(norms: list[str]) -> list[str]:
+    """Without their files or, if that makes two alike, without the folders of these."""
+    parts = [norm.rpartition(".py:") for norm in norms]
+    with_files = [PureWindowsPath(file).name + mark + name for file, mark, name in parts]
+    names = next(each for each in ([name for *_, name in parts], with_files, norms) if len(set(each)) == len(norms))
+    return [_wrapped(name) for name in names]
 
 
 def _wrapped(name: str) -> str:

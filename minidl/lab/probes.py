@@ -39,6 +39,14 @@ class StatisticsGap(NamedTuple):
     batch_var: np.ndarray
 
 
+class LayerSizes(NamedTuple):
+    """The root mean square of a layer's output, and the length of the gradient of its weight."""
+
+    layer: str
+    activation: float
+    gradient: float
+
+
 class GradientPath(NamedTuple):
     """With g the gradient at the weights w: L(w - step * g) and |gradient(w - step * g) - g|, one for each step."""
 
@@ -93,6 +101,24 @@ def statistics_gap(model: Module, inputs: Tensor) -> list[StatisticsGap]:
                 layer.register_forward_pre_hook(partial(note, name, running))
         model(inputs)
     return found
+
+
+def sizes_by_depth(model: Module, inputs: Tensor, targets: Any, loss: Loss = cross_entropy) -> list[LayerSizes]:
+    """For each convolution, linear layer and embedding that trains, in the order in which they first run."""
+    layers = {layer: name for name, layer in model.named_modules() if output_features(layer)}
+    sizes: dict[Any, float] = {}
+
+    def note(layer: Module, _: Any, output: Tensor) -> None:
+        if any(parameter.requires_grad for parameter in layer.parameters()):
+            sizes.setdefault(layer, float(np.sqrt(np.mean(_flat([output]) ** 2))))
+
+    with borrowed(model), enable_grad():
+        for layer in layers:
+            layer.register_forward_hook(note)
+        value = loss(model(inputs), targets)
+        weights = [max(_trained_parameters(layer), key=Tensor.numel) for layer in sizes]
+        lengths = [float(np.linalg.norm(_flat([each]))) for each in _gradients(value, weights)] if weights else []
+    return [LayerSizes(layers[layer], sizes[layer], length) for layer, length in zip(sizes, lengths, strict=True)]
 
 
 def along_gradient(

@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from minidl.lab.results import Run
+from minidl.lab.runs import Run
 from minidl.training import Settings
 
 _STEP_OVERHEAD = 16  # a step costs about this many images' time, whatever its batch size
@@ -17,6 +17,7 @@ class Progress:
     def __init__(self, own: list[Settings], done: int, total: int, shown: bool) -> None:
         self.done, self.total, self.shown = done, total, shown
         self.work_done, self.work = 0.0, sum(map(_cost, own))
+        self.names_model = len({settings.model for settings in own}) > 1
         self.start = time.monotonic()
         if shown and done:
             print(f"{done} of {total} runs are finished already", file=sys.stderr)
@@ -34,9 +35,11 @@ class Progress:
         for run in runs:
             self.done += 1
             outcome = f"{run.test_accuracy:.2%}" if run.status == "ok" else run.status
+            outcome += ", which is chance" if run.at_chance else ""
             outcome += f" with {run.message}" if run.status == "failed" else ""
             if self.shown:
-                line = f"[{self.done}/{self.total}] {run.label}: {outcome} ({tqdm.format_interval(left)} left)"
+                label = f"{run.model}, {run.label}" if self.names_model else run.label
+                line = f"[{self.done}/{self.total}] {label}: {outcome} ({tqdm.format_interval(left)} left)"
                 tqdm.write(line, file=sys.stderr)
 
     def close(self) -> None:

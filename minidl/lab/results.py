@@ -1,154 +1,176 @@
-"""The outcome of a comparison: its runs, their spread over seeds, and what may be concluded."""
+"""The outcome of a comparison: which runs are set against which, and what may be concluded."""
 
-import csv
-import io
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
-
-import numpy as np
+import math
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from minidl.explain.table import aligned
-from minidl.training import Epoch
+from minidl.lab.pairing import LEAST_SEEDS, Difference, paired
+from minidl.lab.runs import HEADINGS, Group, Run
 
-_SEEDS_FOR_A_WINNER = (
-    3  # two norms that are equal still separate one time in three with two seeds, one in ten with three
-)
-_CSV_COLUMNS = (
-    *("norm", "batch_size", "lr", "seed", "status", "test_accuracy", "test_loss", "train_accuracy", "train_loss"),
-    *("train_eval_gap", "seconds_per_step", "epochs_done", "message"),
-)
-HEADINGS = "norm", "batch", "lr", "accuracy %", "range", "gap", "ms/step", "seeds"
-
-
-@dataclass(frozen=True)
-class Run:
-    """One training run. If its `status` is "diverged" or "failed", `message` says why and it has no accuracy.
-
-    `train_eval_gap` is the test accuracy with the norms in training mode, at the run's batch size, less that in eval.
-    """
-
-    norm: str
-    batch_size: int
-    lr: float
-    seed: int
-    status: Literal["ok", "diverged", "failed"]
-    message: str = ""
-    history: list[Epoch] = field(default_factory=list)
-    train_eval_gap: float | None = None
-    versions: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def test_accuracy(self) -> float | None:
-        """After the last epoch, from 0 to 1. The best epoch's would be a choice made on the test set."""
-        return self.history[-1].test_accuracy if self.status == "ok" else None
-
-    @property
-    def seconds_per_step(self) -> float | None:
-        return float(np.median([epoch.seconds_per_step for epoch in self.history])) if self.history else None
-
-    @property
-    def label(self) -> str:
-        return f"{self.norm}, {condition_label(self.batch_size, self.lr)}, seed {self.seed}"
-
-
-class Group(NamedTuple):
-    """The runs that differ only in their seed."""
-
-    norm: str
-    batch_size: int
-    lr: float
-    runs: list[Run]
-
-    def values(self, quantity: str = "test_accuracy") -> np.ndarray:
-        """An attribute of `Run`, for each seed that finished."""
-        found = (getattr(run, quantity) for run in self.runs if run.status == "ok")
-        return np.array([value for value in found if value is not None])
-
-    @property
-    def mishaps(self) -> str:
-        statuses = [run.status for run in self.runs]
-        return ", ".join(f"{statuses.count(kind)} {kind}" for kind in ("diverged", "failed") if kind in statuses)
-
-    def cells(self) -> list[str]:
-        """Its row under HEADINGS."""
-        accuracy, gap, seconds = (self.values(name) for name in ("test_accuracy", "train_eval_gap", "seconds_per_step"))
-        spread = f" ± {100 * accuracy.std(ddof=1):.2f}" if len(accuracy) > 1 else ""
-        return [
-            self.norm,
-            str(self.batch_size),
-            f"{self.lr:g}",
-            f"{100 * accuracy.mean():.2f}{spread}" if len(accuracy) else "-",
-            f"{100 * accuracy.min():.2f} to {100 * accuracy.max():.2f}" if len(accuracy) > 1 else "-",
-            f"{100 * gap.mean():+z.2f}" if len(gap) else "-",
-            f"{1e3 * np.median(seconds):.1f}" if len(seconds) else "-",
-            f"{len(accuracy)} ({self.mishaps})" if self.mishaps else str(len(accuracy)),
-        ]
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+_UNEQUAL_SIZES = 1.05
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """The `runs` of a sweep, the `settings` that they share, and the `command` that repeats it.
 
-    `print` shows the table.
+    `validation` is the share of the training data that was held out, and `baseline` the norm that the others are set
+    against. `print` shows the table.
     """
 
     runs: list[Run]
     settings: dict[str, Any]
     command: str
+    validation: float = 0.0
+    baseline: str | None = None
 
     @property
     def norms(self) -> list[str]:
         return list(dict.fromkeys(run.norm for run in self.runs))
 
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(run.model for run in self.runs))
+
+    def records(self) -> list[dict[str, Any]]:
+        """A flat dict for each run, as in results.csv. `pandas.DataFrame` takes the list whole."""
+        return [run.record() for run in self.runs]
+
     def groups(self) -> dict[tuple[int, float], list[Group]]:
-        """For each pair of batch size and learning rate, each norm's runs."""
-        runs: dict[tuple[int, float], dict[str, list[Run]]] = {}
-        for run in self.runs:
-            runs.setdefault((run.batch_size, run.lr), {}).setdefault(run.norm, []).append(run)
-        return {key: [Group(norm, *key, seeds) for norm, seeds in runs[key].items()] for key in sorted(runs)}
+        """For each pair of batch size and learning rate, the runs of each model and norm."""
+        seeds = gathered(self.runs, lambda run: (run.model, run.norm, run.batch_size, run.lr))
+        groups = (Group(*key[1:], runs) for key, runs in seeds.items())
+        return dict(sorted(gathered(groups, lambda group: (group.batch_size, group.lr)).items()))
+
+    def _grid(self) -> list[Group]:
+        models, groups = self.models, (group for groups in self.groups().values() for group in groups)
+        return sorted(groups, key=lambda group: models.index(group.model))
+
+    def _rates(self) -> list[list[Group]]:
+        """For each model, batch size and norm, its groups from the lowest rate to the highest."""
+        return list(gathered(self._grid(), lambda group: (group.model, group.batch_size, group.norm)).values())
+
+    @property
+    def _chooses(self) -> bool:
+        return bool(self.validation) and any(len(rates) > 1 for rates in self._rates())
+
+    def _label(self, group: Group, with_rate: bool) -> str:
+        model = f"{group.model}, " * (len(self.models) > 1)
+        return f"{model}batch size {group.batch_size}" + f", lr {group.lr:g}" * with_rate
+
+    def contests(self) -> dict[str, list[Group]]:
+        """The groups that are set against each other, by a label. With validation data, each is at its best rate."""
+        chooses = self._chooses
+        groups = map(_best, self._rates()) if chooses else self._grid()
+        found = gathered(groups, lambda group: (group.model, group.batch_size, chooses or group.lr)).values()
+        return {self._label(rivals[0], not chooses): rivals for rivals in found}
+
+    def differences(self) -> dict[str, dict[str, Difference]]:
+        """For each contest, each norm's accuracy less that of the baseline or, if there is none, of the leader."""
+        contests = self.contests()
+        # Any norm might have led, so without a baseline every pair counts as a comparison.
+        count = sum(len(each) - 1 if self.baseline else math.comb(len(each), 2) for each in contests.values())
+        resolution = max((1 / run.test_images for run in self.runs if run.test_images), default=0)
+        return {
+            label: {
+                group.norm: paired(group.by_seed(), reference.by_seed(), count, resolution)
+                for group in groups
+                if (reference := self._reference(groups)) and group is not reference and group.by_seed()
+            }
+            for label, groups in contests.items()
+        }
+
+    def _reference(self, groups: list[Group]) -> Group | None:
+        eligible = [group for group in groups if group.by_seed() and self.baseline in (None, group.norm)]
+        return max(eligible, key=lambda group: statistics.fmean(group.by_seed().values()), default=None)
 
     def verdicts(self) -> list[str]:
-        """A sentence for each batch size and learning rate. A winner's worst seed beats every other norm's best."""
-        return [f"At {condition_label(*key)}: {_verdict(groups)}." for key, groups in self.groups().items()]
+        """A sentence for each contest. A norm is ahead only if the whole interval of the difference says so."""
+        differences = self.differences()
+        return [f"At {label}: {self._verdict(each, differences[label])}." for label, each in self.contests().items()]
+
+    def _verdict(self, groups: list[Group], differences: dict[str, Difference]) -> str:
+        reference = self._reference(groups)
+        if not any(len(group.values()) for group in groups):
+            return "no run finished"
+        if reference is None:
+            return f"the baseline, {self.baseline}, has no results"
+        if not differences:
+            return f"only {reference.norm} has results"
+        if all(run.at_chance or run.status != "ok" for group in groups for run in group.runs):
+            return "no winner, as no run did better than chance"
+        if max(each.pairs for each in differences.values()) < LEAST_SEEDS:
+            return f"no winner, as that takes {LEAST_SEEDS} seeds or more"
+        open_ones = [f"{norm} ({_outlook(each)})" for norm, each in differences.items() if not each.is_clear]
+        undecided = [f"the seeds do not tell {reference.norm} from {', '.join(open_ones)}"] * bool(open_ones)
+        if not self.baseline:
+            return f"no winner, as {undecided[0]}" if undecided else f"{reference.norm} wins"
+        clear = {norm: "beats" if each.mean > 0 else "loses to" for norm, each in differences.items() if each.is_clear}
+        return "; ".join([*(f"{norm} {verb} {reference.norm}" for norm, verb in clear.items()), *undecided])
+
+    def warnings(self) -> list[str]:
+        """What could make the table mislead."""
+        return list(dict.fromkeys(self._warnings()))
+
+    def _warnings(self) -> Iterator[str]:
+        for rates in self._rates():
+            best = _best(rates) if self.validation else None
+            if len(rates) > 1 and best is None:
+                yield "A rate that is picked by test accuracy flatters its norm. With --validation 0.1, compare picks."
+            elif len(rates) > 1 and best and len(best.values()) and best.lr in (rates[0].lr, rates[-1].lr):
+                side = "lowest" if best is rates[0] else "highest"
+                yield f"At {self._label(best, False)}, {best.norm} is best at the {side} rate tried. Extend --lrs."
+        for groups in gathered(self._grid(), lambda group: group.model).values():
+            sizes = sorted({(group.parameters, group.norm) for group in groups if group.parameters})
+            if sizes and sizes[-1][0] > _UNEQUAL_SIZES * sizes[0][0]:
+                counts = (f"{count:,} parameters with {norm}" for count, norm in (sizes[0], sizes[-1]))
+                yield f"{groups[0].model} has {' and '.join(counts)}, so the norms differ in size too."
+        yield from (f"{run.norm} failed: {run.message}" for run in self.runs if run.status == "failed")
+
+    def table(self, every_rate: bool = False) -> list[list[str]]:
+        """The headings, and a row for each group of the contests or, with `every_rate`, of the whole sweep."""
+        differences = self.differences() if self.baseline and not every_rate else {}
+        rows = []
+        for label, groups in ({"": self._grid()} if every_rate else self.contests()).items():
+            for group in groups:
+                validation = group.values("validation_accuracy")
+                cells = list(zip(HEADINGS, group.cells(), strict=True))
+                rows.append(
+                    [
+                        ("model", group.model * (len(self.models) > 1)),
+                        *cells[:3],
+                        ("validation %", f"{100 * validation.mean():.2f}" if len(validation) else ""),
+                        *cells[3:5],
+                        (f"less {self.baseline}", str(differences.get(label, {}).get(group.norm, ""))),
+                        *cells[5:7],
+                        ("parameters", f"{group.parameters:,}" if group.parameters else ""),
+                        cells[7],
+                    ]
+                )
+        columns = [[each[0][0], *(text for _, text in each)] for each in zip(*rows, strict=True)]
+        return [list(row) for row in zip(*(each for each in columns if any(each[1:])), strict=True)] or [[*HEADINGS]]
 
     def __repr__(self) -> str:
-        rows = [list(HEADINGS), *(group.cells() for groups in self.groups().values() for group in groups)]
-        errors = dict.fromkeys(f"{run.norm} failed: {run.message}" for run in self.runs if run.status == "failed")
-        return "\n".join([*aligned(rows), "", *self.verdicts(), *errors])
+        return "\n".join([*aligned(self.table()), "", *self.verdicts(), *self.warnings()])
 
 
-def condition_label(batch_size: int, lr: float) -> str:
-    return f"batch size {batch_size}, lr {lr:g}"
+def gathered(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    found: dict[Key, list[Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return found
 
 
-def _verdict(groups: list[Group]) -> str:
-    ranked = sorted((group for group in groups if len(group.values())), key=lambda group: -group.values().mean())
-    if not ranked:
-        return "no run finished"
-    leader, *rivals = ranked
-    if not rivals:
-        return f"only {leader.norm} has results"
-    if overlapping := [rival.norm for rival in rivals if rival.values().max() >= leader.values().min()]:
-        return f"no winner, as the seeds of {leader.norm} overlap those of {', '.join(overlapping)}"
-    if leader.mishaps:
-        return f"no winner, as {leader.norm} leads but not all of its seeds finished"
-    if min(len(group.runs) for group in ranked) < _SEEDS_FOR_A_WINNER:
-        return f"no winner, as that takes {_SEEDS_FOR_A_WINNER} seeds or more"
-    return f"{leader.norm} wins, as its worst seed beats every other norm's best"
+def _best(rates: list[Group]) -> Group:
+    return max(rates, key=lambda group: statistics.fmean(group.by_seed("validation_accuracy").values() or [-1]))
 
 
-def as_csv(comparison: Comparison) -> str:
-    """A row a run. Accuracies are from 0 to 1."""
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(_CSV_COLUMNS)
-    for run in comparison.runs:
-        last = run.history[-1]._asdict() if run.status == "ok" else {}
-        cells = last | vars(run) | {"seconds_per_step": run.seconds_per_step, "epochs_done": len(run.history)}
-        writer.writerow(_never_a_formula(cells.get(column)) for column in _CSV_COLUMNS)
-    return text.getvalue()
-
-
-def _never_a_formula(cell: Any) -> Any:
-    """A spreadsheet computes text that starts with one of these signs, unless an apostrophe comes first."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def _outlook(difference: Difference) -> str:
+    if difference.pairs < LEAST_SEEDS:
+        return f"only {difference.pairs} in common"
+    return f"about {difference.seeds_needed} would" if difference.seeds_needed else "nor would 1,000"

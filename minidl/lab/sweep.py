@@ -1,4 +1,4 @@
-"""`compare`: every norm at every batch size, learning rate and seed."""
+"""`compare`: every model and norm at every batch size, learning rate and seed."""
 
 import itertools
 import math
@@ -10,12 +10,17 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from minidl.data import ImageData
+import numpy as np
+
+from minidl.data import ImageData, Split
 from minidl.lab.fingerprints import data_digest, files_digest, run_key
 from minidl.lab.folder import SweepFolder
-from minidl.lab.results import Comparison, Run
-from minidl.lab.trial import run_trial
+from minidl.lab.results import Comparison
+from minidl.lab.runs import Run
+from minidl.lab.trial import Trial, run_trial
+from minidl.layers import Module
 from minidl.ops.distributed import Communicator
+from minidl.specs import Given, as_name
 from minidl.system import command_line
 from minidl.training import Settings, load_data
 from minidl.training.parallel import gather, is_first
@@ -23,78 +28,106 @@ from minidl.training.parallel import gather, is_first
 DEFAULT_NORMS = ("batch", "group", "layer", "none")
 SWEPT = ("norm", "batch_size", "lr", "seed")
 _MAX_RUNS = 10_000
+Digests = dict[tuple[str, str | None], str | None]  # of the source files, by model and norm
 
 
 def compare(
-    norms: Iterable[str] = DEFAULT_NORMS,
+    norms: Iterable[Any] = DEFAULT_NORMS,
     *,
+    models: Iterable[Any] | None = None,
     batch_sizes: Iterable[int] | None = None,
     lrs: Iterable[float] | None = None,
-    seeds: int = 3,
+    seeds: int | Iterable[int] = 3,
+    validation: float = 0.0,
+    baseline: Any = None,
+    probes: int = 0,
+    keep_weights: bool = False,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     comm: Communicator = None,
     **settings: Any,
 ) -> Comparison:
-    """Train with each norm, batch size and learning rate, on the seeds 0 to `seeds` - 1.
+    """Train each model with each norm, batch size, learning rate and seed. `seeds` is a count or a list.
 
-    `settings` are the other fields of `minidl.training.Settings`, such as `data`, `model` and `epochs`. For one seed,
-    every norm gets the same initial weights, data order and augmentation. A run that diverges or raises says so in
-    its `status`, and the sweep goes on.
+    A norm or a model is a name, a class or an instance. `settings` are the other fields of `minidl.training.Settings`,
+    such as `data` and `epochs`. For one seed, every norm gets the same initial weights, data order and augmentation.
+    A run that diverges or raises says so in its `status`, and the sweep goes on.
 
-    The folder `out` gets results.csv, report.html, and each run as it ends. A later call reuses those whose settings,
-    data and source files are still the same, but not those that raised.
+    `validation` is the share of the training images to hold out, by which each norm's rate is chosen. `baseline` is
+    the norm that the others are set against. `probes` is how many times to probe each run, from its start to its end.
+
+    The folder `out` gets the tables, figures and report, and each run as it ends. A later call reuses those whose
+    settings, data and source files are still the same, but not those that raised.
     With an MPI communicator `comm`, each run is made on one rank; rank 0 writes, and all get the result.
     """
-    if misplaced := [name for name in SWEPT if name in settings]:
+    if misplaced := [name for name in SWEPT + ("model",) * (models is not None) if name in settings]:
         raise TypeError(f"compare sweeps over {misplaced[0]}, so pass {misplaced[0]}s instead")
     base = Settings(**{name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in settings.items()})
-    axes = {
-        "batch_sizes": _distinct(
-            "batch_sizes", [base.batch_size] if batch_sizes is None else batch_sizes, operator.index
-        ),
-        "lrs": _distinct("lrs", [base.peak_lr] if lrs is None else lrs, float),
-        "norms": _distinct("norms", norms, str),
-    }
-    if not isinstance(seeds, int) or seeds < 1:
+    if isinstance(seeds, int) and seeds < 1:
         raise ValueError(f"seeds is how many to run, a whole number from 1, not {seeds!r}")
-    if (count := seeds * math.prod(map(len, axes.values()))) > _MAX_RUNS:
+    if not isinstance(probes, int) or probes < 0:
+        raise ValueError(f"probes is how many times to probe each run, a whole number from 0, not {probes!r}")
+    if keep_weights and out is None:
+        raise ValueError("keep_weights needs a folder to keep them in; pass out=")
+    axes: dict[str, Any] = {  # norms vary fastest, so that all meet the same load, and ranks get runs of like length
+        "model": [base.model] if models is None else _names("models", models),
+        "batch_size": [base.batch_size]
+        if batch_sizes is None
+        else _distinct("batch_sizes", batch_sizes, operator.index),
+        "lr": [None] if lrs is None else _distinct("lrs", lrs, float),
+        "seed": range(seeds) if isinstance(seeds, int) else _distinct("seeds", seeds, operator.index),
+        "norm": _names("norms", norms),
+    }
+    if (count := math.prod(map(len, axes.values()))) > _MAX_RUNS:
         raise ValueError(f"this sweep has {count:,} runs, and the most is {_MAX_RUNS:,}. Split it up.")
+    baseline = None if baseline is None else _name_among(axes["norm"], baseline)
 
-    # Norms vary fastest, so that all meet the same load on the machine, and ranks get runs of like length.
-    grid = [
-        replace(base, batch_size=batch_size, lr=lr, seed=seed, norm=norm)
-        for batch_size, lr, seed, norm in itertools.product(
-            axes["batch_sizes"], axes["lrs"], range(seeds), axes["norms"]
-        )
-    ]
-    files = {norm: files_digest(replace(base, norm=norm)) for norm in axes["norms"]}
-    data = load_data(base)
-    images = data_digest(data)
-    plan = {run_key(entry, images, files[entry.norm]): entry for entry in grid}
-    shared = {name: value for name, value in asdict(base).items() if name not in SWEPT}
-    command = _command(axes, seeds, shared, out)
+    grid = [replace(base, **dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
+    pairs = itertools.product(axes["model"], axes["norm"])
+    files = {(model, norm): files_digest(replace(base, model=model, norm=norm)) for model, norm in pairs}
+    trial = Trial(*_held_out(load_data(base), validation), probes, keep_weights)
+    images = data_digest(trial.data)
+    plan = {run_key(replace(s, lr=s.peak_lr), images, files[s.model, s.norm], probes): s for s in grid}
+
+    shared = asdict(base) | {"data": str(base.data), "model": ", ".join(axes["model"])}
+    shared = {name: value for name, value in shared.items() if name not in (*SWEPT, "norm_takes_shape")}
+    options = {"validation": validation, "baseline": baseline, "probes": probes, "keep_weights": keep_weights}
+    sweep = Comparison([], shared, _command(axes, shared, options | {"out": out}), validation, baseline)
 
     folder = SweepFolder(out) if out is not None and is_first(comm) else None
     finished: dict[str, Run] = {}
     if folder:
-        folder.begin(list(plan), shared, command)
-        stored = {key: folder.read_run(key) for key, entry in plan.items() if files[entry.norm]}
-        finished = {key: run for key, run in stored.items() if run and run.status != "failed"}
+        folder.begin(list(plan), sweep)
+        for key, entry in plan.items():
+            run = folder.read_run(key) if files[entry.model, entry.norm] else None
+            if run and run.status != "failed" and (run.status != "ok" or not keep_weights or folder.has_weights(run)):
+                finished[key] = run
     finished = gather(finished, comm)[0]
-    _run_the_rest(plan, finished, data, files, folder, progress and is_first(comm), comm)
+    _run_the_rest(plan, finished, trial, files, folder, progress and is_first(comm), comm)
 
-    comparison = Comparison([finished[key] for key in plan], shared, command)
+    comparison = replace(sweep, runs=[finished[key] for key in plan])
     if folder:
         folder.write_reports(comparison)
     return comparison
 
 
+def _held_out(data: ImageData, share: float) -> tuple[ImageData, Split | None]:
+    """The data less a share of its training images, and those images. They are the same for every seed."""
+    if share == 0:
+        return data, None
+    train = data.train
+    if not 0 < share < 1 or not 0 < (count := round(share * len(train))) < len(train):
+        raise ValueError(f"validation is a share of the {len(train):,} training images, such as 0.1, not {share!r}")
+    held = np.random.RandomState(1).permutation(len(train)) < count
+    rest, validation = (Split(train.images[part], train.labels[part]) for part in (~held, held))
+    return replace(data, train=rest), validation
+
+
 def _run_the_rest(
     plan: dict[str, Settings],
     finished: dict[str, Run],
-    data: ImageData,
-    files: dict[str | None, str | None],
+    trial: Trial,
+    files: Digests,
     folder: SweepFolder | None,
     show_progress: bool,
     comm: Communicator,
@@ -107,23 +140,24 @@ def _run_the_rest(
     own = [plan[key] for key in waiting[rank::ranks]]
     with closing(Progress(own, len(finished), len(plan), show_progress)) as progress:
         for start in range(0, len(waiting), ranks):
-            keys, run = waiting[start : start + ranks], None
+            keys, outcome = waiting[start : start + ranks], None
             if rank < len(keys):  # the last round may leave ranks idle
                 settings = plan[keys[rank]]
-                run = _unless_edited(run_trial(settings, data, partial(progress.step, settings)), settings, files)
-            runs = gather(run, comm)[: len(keys)]
-            finished.update(zip(keys, runs, strict=True))
-            if folder:
-                for key in keys:
-                    folder.write_run(key, finished[key])
-            if run:
-                progress.end_round(settings, runs)
+                run, weights = run_trial(settings, trial, partial(progress.step, settings))
+                run = replace(run, weights=f"weights/{keys[rank]}.safetensors" if weights else None)
+                outcome = _unless_edited(run, settings, files), weights
+            for key, (run, weights) in zip(keys, gather(outcome, comm)[: len(keys)], strict=True):
+                finished[key] = run
+                if folder:
+                    folder.write_run(key, run, weights)
+            if outcome:
+                progress.end_round(settings, [finished[key] for key in keys])
 
 
-def _unless_edited(run: Run, settings: Settings, files: dict[str | None, str | None]) -> Run:
+def _unless_edited(run: Run, settings: Settings, files: Digests) -> Run:
     """Each run loads its norm's file anew, so after an edit it would be filed under code that it did not use."""
     try:
-        if files_digest(settings) == files[settings.norm]:
+        if files_digest(settings) == files[settings.model, settings.norm]:
             return run
     except (OSError, ValueError):  # removed, or saved half-written
         pass
@@ -131,22 +165,41 @@ def _unless_edited(run: Run, settings: Settings, files: dict[str | None, str | N
 
 
 def _distinct(name: str, values: Iterable[Any], convert: Callable[[Any], Any]) -> list[Any]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    if isinstance(values, str | Module) or not isinstance(values, Iterable):
         raise TypeError(f"{name} takes a list, as in {name}=[{values!r}]")
     if not (found := list(dict.fromkeys(map(convert, values)))):
         raise ValueError(f"{name} is empty; give at least one")
     return found
 
 
-def _command(axes: dict[str, list[Any]], seeds: int, shared: dict[str, Any], out: str | os.PathLike[str] | None) -> str:
+def _names(axis: str, choices: Iterable[Any]) -> list[str]:
+    """Objects that would share a name are numbered."""
+    names: list[str] = []
+    for choice in _distinct(axis, choices, lambda each: os.fspath(each) if isinstance(each, os.PathLike) else each):
+        name = as_name(choice)
+        names.append(as_name(choice, f"{name} ({len(names) + 1})") if name in names else name)
+    return names
+
+
+def _name_among(norms: list[str], baseline: Any) -> str:
+    for norm in norms:
+        if norm == baseline or (isinstance(norm, Given) and norm.value is baseline):
+            return str(norm)
+    raise ValueError(f"the baseline {as_name(baseline)!r} must be one of the norms: {', '.join(norms)}")
+
+
+def _command(axes: dict[str, Any], shared: dict[str, Any], options: dict[str, Any]) -> str:
+    changed = {name: value for name, value in shared.items() if name != "model" and value != getattr(Settings, name)}
+    seeds = axes["seed"]
+    given = {f"{name}s": axes[name] for name in ("norm", "model", "batch_size", "lr") if axes[name] != [None]}
+    given["seeds"] = len(seeds) if isinstance(seeds, range) else seeds * (1 + (len(seeds) == 1))  # one is a count
     words = ["minidl", "compare"]
-    for name in ("norms", "batch_sizes", "lrs"):
-        words += [f"--{name.replace('_', '-')}", *map(str, axes[name])]
-    changed = {name: value for name, value in shared.items() if value != getattr(Settings, name)}
-    for name, value in {"seeds": seeds, **changed, "out": out}.items():
+    for name, value in (given | changed | {name: value for name, value in options.items() if value}).items():
         option = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{option}" if value else f"--no-{option}")
-        elif value is not None:
+        elif isinstance(value, list):
+            words += [f"--{option}", *map(str, value)]
+        else:
             words += [f"--{option}={value}"] if str(value).startswith("-") else [f"--{option}", str(value)]
     return command_line(words)

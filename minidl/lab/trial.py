@@ -1,44 +1,88 @@
 """One run of a comparison. Whatever goes wrong in it becomes its result."""
 
+import itertools
+import math
 import platform
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 
 import minidl
 from minidl import layers as nn
 from minidl.backend.seam import why_not_fast
-from minidl.data import ImageData
+from minidl.data import ImageData, Split
 from minidl.lab.borrowing import kept_random_state
-from minidl.lab.results import Run
+from minidl.lab.probes import sizes_by_depth, top_hessian_eigenvalue
+from minidl.lab.runs import Probe, Run
 from minidl.tensor import Tensor
 from minidl.tensor.modes import enable_grad, no_grad
 from minidl.training import Diverged, Settings, Trainer
-from minidl.training.batches import batch_sizes
+from minidl.training.batches import batch_sizes, limited
+
+_PROBED_IMAGES = 64
 
 
-def run_trial(settings: Settings, data: ImageData, after_step: Callable[[float], None]) -> Run:
-    """Train, calling `after_step` with the share of the run that each step makes up."""
-    trainer = None
+@dataclass(frozen=True)
+class Trial:
+    """What all runs share: the data, the `validation` images that it lacks, and what to record."""
+
+    data: ImageData
+    validation: Split | None
+    probes: int
+    keep_weights: bool
+
+
+def run_trial(settings: Settings, trial: Trial, after_step: Callable[[float], None]) -> tuple[Run, dict[str, Any]]:
+    """Train, calling `after_step` with the share of the run that each step makes up. Gives the weights too, if kept."""
+    trainer, test, weights = None, trial.data.test, {}
     run = Run(
-        settings.norm or "", settings.batch_size, settings.peak_lr, settings.seed, "ok", versions=_versions(settings)
+        *(str(settings.norm), settings.batch_size, settings.peak_lr, settings.seed, "ok"),
+        versions=_versions(settings),
+        model=str(settings.model),
+        test_images=len(test),
+        chance=float(np.bincount(test.labels).max() / len(test)),
     )
     try:
         with kept_random_state(), enable_grad(), np.errstate(all="ignore"):
             np.random.seed(settings.seed)  # for a norm that draws from NumPy's global stream
-            trainer = Trainer(settings, data)
-            for _ in trainer.steps():
-                after_step(1 / trainer.total_steps)
+            trainer = Trainer(settings, trial.data)
+            run = replace(run, parameters=sum(parameter.numel() for parameter in trainer.model.parameters()))
+            probed = set(np.linspace(trainer.total_steps, 0, min(trial.probes, trainer.total_steps + 1)).round())
+            for _ in itertools.chain([None], trainer.steps()):
+                if trainer.steps_done in probed:
+                    run.probes.append(_probe(trainer))
+                after_step(1 / (trainer.total_steps + 1))
+            if trial.validation:
+                guesses = trainer.classifier.log_probabilities(trial.validation.images).argmax(1)
+                run = replace(run, validation_accuracy=float(np.mean(guesses == trial.validation.labels)))
+            if trial.keep_weights:
+                weights = {name: each.cpu().numpy().copy() for name, each in trainer.model.state_dict().items()}
             with suppress(Exception):  # a norm may refuse the test set's last batch; the run itself is still good
                 run = replace(run, train_eval_gap=_train_eval_gap(trainer))
     except Diverged as error:
         run = replace(run, status="diverged", message=str(error))
     except Exception as error:  # users' own norms can raise anything
         run = replace(run, status="failed", message=" ".join(f"{type(error).__name__}: {error}".split()))
-    return replace(run, history=trainer.history if trainer else [])
+    if trainer:
+        losses = [float(f"{loss:.5g}") for loss in itertools.takewhile(math.isfinite, trainer.losses)]
+        run = replace(run, history=trainer.history, losses=losses)
+    return run, weights
+
+
+def _probe(trainer: Trainer) -> Probe:
+    """In training mode, and on the same training images in every run."""
+    batch = limited(limited(trainer.data.train, trainer.settings.limit), _PROBED_IMAGES)
+    images = Tensor(trainer.classifier.inputs.scale(batch.images, trainer.settings))
+    arguments, eigenvalue = (trainer.model.train(), images, Tensor(batch.labels).to(images.device)), None
+    sizes = [row for row in sizes_by_depth(*arguments) if math.isfinite(row.activation + row.gradient)]
+    with suppress(RuntimeError):  # a norm may have no second derivative, and a run may be about to diverge
+        eigenvalue = top_hessian_eigenvalue(*arguments, tolerance=0.05)
+    layers, activations, gradients = ([row[i] for row in sizes] for i in range(3))
+    return Probe(trainer.steps_done, layers, activations, gradients, eigenvalue)  # type: ignore[arg-type]
 
 
 def _train_eval_gap(trainer: Trainer) -> float | None:

@@ -1,8 +1,10 @@
 """Changing the norms of a built model: swapping them for another kind, and folding batch norm away."""
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -13,9 +15,9 @@ from minidl.layers.embedding import Embedding
 from minidl.layers.linear import Identity, Linear
 from minidl.layers.module import Module, Parameter
 from minidl.layers.norm.base import Norm
-from minidl.layers.norm.batch import FrozenBatchNorm, _BatchNorm
+from minidl.layers.norm.batch import FrozenBatchNorm, _NormBase
 from minidl.layers.norm.layer import LayerNorm, RMSNorm
-from minidl.layers.norm.registry import SampleShape, build_norm, is_registered
+from minidl.layers.norm.registry import NormChoice, SampleShape, build_norm, is_registered
 from minidl.layers.norm.statistics import in_modes
 from minidl.layers.norm.tokens import PerToken, has_features_last
 from minidl.nesting import leaves, map_leaves
@@ -28,7 +30,14 @@ _REMEDY = "Pass a batch of input, as in replace_norms(model, name, example=x), t
 
 
 def replace_norms(
-    model: Model, name: str, example: Tensor | None = None, *, feature_axis: int | None = None, **options: Any
+    model: Model,
+    name: NormChoice,
+    example: Tensor | None = None,
+    *,
+    feature_axis: int | None = None,
+    only: type | str | Sequence[type | str] | None = None,
+    verbose: bool = True,
+    **options: Any,
 ) -> Model:
     """Swap every norm in `model` for a new `make_norm(name, ..., **options)`, in place. Make the optimizer afterwards.
 
@@ -38,11 +47,15 @@ def replace_norms(
     A new norm keeps the old one's feature axis: the last for a LayerNorm(D), and axis 1 for a BatchNorm2d(C). For a
     norm of your own, which does not say, give `feature_axis` as 1 or -1.
 
+    `only` picks the layers to swap, by class or by a pattern of names such as "blocks.*.norm1". They may be of any
+    class. Each swap is listed on stderr, unless `verbose` is False.
+
     Where a norm that includes an activation comes or goes, the ReLU after it in a Sequential goes or comes.
     """
-    norms = list(dict.fromkeys(_norms_in(model)))
+    names = {module: path for path, module in model.named_modules()}
+    norms = list(dict.fromkeys(norms_in(model) if only is None else _picked(model, names, only)))
     if not norms:
-        raise ValueError(f"this {type(model).__name__} holds no norm to replace")
+        raise ValueError(f"this {type(model).__name__} holds no norm to replace. Name a class of your own in only=.")
     traced, replacements = {} if example is None else _traced_shapes(model, norms, example), {}
     for old, before in _layers_before(model, norms).items():
         shape = traced.get(old) or _declared_shape(old, before)
@@ -65,16 +78,48 @@ def replace_norms(
                     value.update(swapped)
                 else:
                     vars(module)[attribute] = swapped
+    if verbose:
+        _tell(names, replacements)
     return model
 
 
-def _norms_in(module: Module, ancestors: tuple[Module, ...] = ()) -> Iterator[Module]:
+def _tell(names: dict[Module, str], replacements: dict[Module, Module]) -> None:
+    gone = {part for old in replacements for part in old.modules()}
+    for module, path in names.items():
+        if module in replacements:
+            print(f"{path}: {_summary(module)} -> {_summary(replacements[module])}", file=sys.stderr)
+        elif module not in gone and path and "Norm" in type(module).__name__:
+            print(f"{path}: {_summary(module)} stays. To swap it too, name it in only=.", file=sys.stderr)
+
+
+def _summary(module: Module) -> str:
+    return f"{type(module).__name__} with {sum(p.numel() for p in module.parameters()):,} parameters"
+
+
+def _picked(model: Module, names: dict[Module, str], only: Any) -> list[Module]:
+    picked = set()
+    for wanted in [only] if isinstance(only, type | str) else only:
+        if not isinstance(wanted, type | str):
+            raise TypeError(f"only= takes classes and patterns of names, not {wanted!r}")
+        found = {
+            module
+            for module, path in names.items()
+            if path and (fnmatchcase(path, wanted) if isinstance(wanted, str) else isinstance(module, wanted))
+        }
+        if not found:
+            raise ValueError(f"no layer of this {type(model).__name__} matches {wanted!r}. See its named_modules().")
+        picked |= found
+    inner = {part for module in picked for part in module.modules() if part is not module}
+    return [module for module in names if module in picked and module not in inner]
+
+
+def norms_in(module: Module, ancestors: tuple[Module, ...] = ()) -> Iterator[Module]:
     """The outermost norms: a user's norm may be made of others."""
     for child in module.children():
         if isinstance(child, Norm) or "_sample_shape" in vars(child) or is_registered(child):
             yield child
         elif child not in ancestors:
-            yield from _norms_in(child, (*ancestors, module))
+            yield from norms_in(child, (*ancestors, module))
 
 
 def output_features(layer: Module | None) -> tuple[int, int] | None:
@@ -140,7 +185,7 @@ def _traced_shapes(model: Module, norms: list[Module], example: Tensor) -> dict[
     return shapes
 
 
-def _successor(old: Module, shape: SampleShape, axis: int, name: str, options: dict[str, Any], model: Module) -> Module:
+def _successor(old: Module, shape: SampleShape, axis: int, name: Any, options: dict[str, Any], model: Module) -> Module:
     try:
         new = build_norm(name, shape, options, axis)
     except TypeError as error:
@@ -181,8 +226,8 @@ def _can_fold(layer: Any, norm: Any) -> bool:
     # A subclass with its own forward, a weight norm or a hook could make the pair anything but affine.
     return (
         type(layer) in (Conv2d, Linear)
-        and type(norm).forward in (_BatchNorm.forward, FrozenBatchNorm.forward)
-        and isinstance(norm, _BatchNorm | FrozenBatchNorm)
+        and type(norm).forward in (_NormBase.forward, FrozenBatchNorm.forward)
+        and isinstance(norm, _NormBase | FrozenBatchNorm)
         and norm.running_var is not None
         and norm.num_features == len(layer.weight)
         and layer.weight.ndim in (getattr(norm, "_ranks", None) or (2, 4))

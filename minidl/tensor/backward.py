@@ -112,7 +112,8 @@ def seed(output: Tensor, gradient: Tensor | None) -> Seed:
     if output._node is None:
         raise RuntimeError(
             "this tensor is not on the tape, so it has no gradient to pass back. Compute it outside no_grad(), from a "
-            "tensor with requires_grad=True, and without detach(), item() or numpy() on the way."
+            "tensor with requires_grad=True, and without detach(), item() or numpy() on the way. A weight that was "
+            "replaced under no_grad(), as by `w = w - lr * w.grad`, has left the tape: write `w -= lr * w.grad`."
         )
     if gradient is None:
         if output.array.size != 1:

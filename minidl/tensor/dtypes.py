@@ -100,6 +100,8 @@ def _tensor_or_number(x: Any) -> Tensor | float:
         return x
     if is_array(x):
         return Tensor(x.copy())  # a rule may save it, and writes to a bare array are not tracked
+    if x is None:
+        require_tensor(x, "this op")  # which knows where a None comes from
     raise TypeError(f"expected a Tensor, an array or a number, got {type(x).__name__}. Wrap it with minidl.tensor().")
 
 

@@ -7,7 +7,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minidl.serialization import check_format, load
+from minidl.specs import parse_spec
 from minidl.training.batches import Inputs
 from minidl.training.classifier import Classifier
 from minidl.training.origins import note_edited_sources
@@ -15,7 +18,7 @@ from minidl.training.parallel import gather
 from minidl.training.settings import Settings
 from minidl.training.trainer import Epoch, Tally, Trainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT = "checkpoint.safetensors"
 
 
@@ -34,6 +37,7 @@ def snapshot(trainer: Trainer) -> dict[str, Any]:
         "steps_done": trainer.steps_done,
         "tally": asdict(trainer.tally),
         "history": [record._asdict() for record in trainer.history],
+        "losses": np.array(trainer.losses),
         **trainer.classifier._origin,
     }
 
@@ -51,6 +55,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         trainer._random.bit_generator.state = state["random"][rank]
     trainer.steps_done, trainer.tally = state["steps_done"], Tally(**state["tally"])
     trainer.history = [Epoch(**record) for record in state["history"]]
+    trainer.losses = state["losses"].tolist()
 
 
 def checkpoint_path(run: str | os.PathLike[str]) -> Path:
@@ -63,16 +68,21 @@ def checkpoint_path(run: str | os.PathLike[str]) -> Path:
     return path / CHECKPOINT if path.is_dir() else path
 
 
-def check_version(contents: Any, path: Path) -> None:
+def upgraded(contents: Any, path: Path) -> dict[str, Any]:
+    """A checkpoint, or a run's settings.json, of any released format in today's."""
     if not isinstance(contents, dict) or "format_version" not in contents:
         raise ValueError(f"{path} is not from `minidl train`. To start a run from bare weights, use --weights.")
     check_format(path, contents["format_version"], FORMAT_VERSION)
+    if contents["format_version"] == 1:
+        with blaming(path):
+            settings = contents["settings"]
+            settings["norm_takes_shape"] = bool(parse_spec(settings["norm"] or "").file)
+        contents["losses"] = np.full(contents.get("steps_done", 0), np.nan)  # they were not kept
+    return contents
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    state = load(path)
-    check_version(state, path)
-    return state
+    return upgraded(load(path), path)
 
 
 @contextmanager

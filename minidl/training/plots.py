@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import math
 import textwrap
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,9 +18,10 @@ from minidl.data import Split
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from minidl.training.trainer import Epoch
+    from minidl.training.trainer import Trainer
 
 _MOST_CLASSES, _MOST_MISTAKES, _COLUMNS = 30, 24, 8
+_MOST_POINTS, _SECONDS_A_PICTURE = 200, 2.0
 
 
 def _figure(width: float, height: float, title: str) -> Figure:
@@ -32,18 +36,44 @@ def _short(name: str) -> str:
     return name if len(name) <= 20 else f"{name[:12]}…{name[-7:]}"
 
 
-def plot_curves(history: Sequence[Epoch], title: str, path: Path) -> None:
-    """Loss and accuracy by epoch."""
-    figure = _figure(9, 3.6, title)
-    epochs = [record.epoch for record in history]
-    for axes, quantity in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
-        for split in ("train", "test"):
-            axes.plot(epochs, [getattr(record, f"{split}_{quantity}") for record in history], ".-", label=split)
-        axes.set(xlabel="epoch", ylabel=quantity)
-        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+def averaged(losses: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """Steps and losses for a plot. A point of a long run is the mean over some steps."""
+    edges = np.linspace(0, len(losses), min(len(losses), _MOST_POINTS) + 1).astype(int)
+    return (edges[:-1] + edges[1:] + 1) / 2, np.add.reduceat(np.array(losses, float), edges[:-1]) / np.diff(edges)
+
+
+def curves_png(trainer: Trainer) -> bytes:
+    """The loss by step, and the results of each epoch."""
+    figure = _figure(9, 3.6, trainer.settings.title)
+    loss, accuracy = figure.subplots(1, 2)
+    history, ends = trainer.history, [record.epoch * len(trainer.batches) for record in trainer.history]
+    loss.plot(*averaged(trainer.losses), linewidth=1, label="train")
+    loss.plot(ends, [record.test_loss for record in history], "o", label="test")
+    accuracy.plot(ends, [100 * record.train_accuracy for record in history], "o-", label="train, over the epoch")
+    accuracy.plot(ends, [100 * record.test_accuracy for record in history], "o-", label="test")
+    for axes, label in ((loss, "loss"), (accuracy, "accuracy, %")):
+        axes.set(xlabel="step", ylabel=label, xlim=(0, 1.03 * trainer.total_steps))
+        axes.locator_params(axis="x", integer=True, nbins=6)
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(path)
+    loss.set_ylim(bottom=0)
+    accuracy.set_ylim(None if history else (0, 100))
+    figure.savefig(picture := io.BytesIO(), format="png")
+    return picture.getvalue()
+
+
+class NotebookCurves:
+    """One picture in a notebook's output, which is redrawn as the run goes on."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self.output, self.due = display({"text/plain": "training"}, raw=True, display_id=True), 0.0
+
+    def update(self, trainer: Trainer) -> None:
+        if self.output and (time.monotonic() >= self.due or trainer.steps_done == trainer.total_steps):
+            self.output.update({"image/png": base64.b64encode(curves_png(trainer)).decode()}, raw=True)
+            self.due = time.monotonic() + _SECONDS_A_PICTURE
 
 
 def plot_confusion(labels: np.ndarray, guesses: np.ndarray, classes: Sequence[str], path: Path) -> None:

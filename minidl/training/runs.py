@@ -84,7 +84,9 @@ class RunFolder(contextlib.ExitStack):
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError(f"--out must be a folder, but {folder} is a file")
         found = [name for name in _RESULTS if (folder / name).exists()]
-        if (folder / _SETTINGS).exists() and not _saved_settings(folder):
+        if _saved_settings(folder):  # a run that ended before its first checkpoint has left nothing of value
+            found = [name for name in found if name != _CURVES]
+        elif (folder / _SETTINGS).exists():
             found.append(_SETTINGS)
         if found and not self._overwrite:
             raise FileExistsError(
@@ -148,17 +150,17 @@ class RunFolder(contextlib.ExitStack):
             replace_file(self.folder / _METRICS, lines.encode())
 
     def draw(self) -> None:
-        """Draw the curves of the epochs so far."""
-        if is_first(self.comm) and self.trainer.history and self.has_checkpoint:
+        """Draw the curves so far, unless the folder still holds the run that this one is to replace."""
+        if is_first(self.comm) and self.trainer.losses and not self._overwrite:
             with unless_held(self.folder / _CURVES):
-                plots.plot_curves(self.trainer.history, self.trainer.settings.title, self.folder / _CURVES)
+                replace_file(self.folder / _CURVES, plots.curves_png(self.trainer))
 
 
 def _saved_settings(folder: Path) -> Settings | None:
     """The settings of the run in `folder`, if it has any that this version can read."""
     try:
         contents = json.loads((folder / _SETTINGS).read_bytes())
-        return Settings(**contents["settings"]) if contents["format_version"] == FORMAT_VERSION else None
+        return Settings(**checkpoint.upgraded(contents, folder)["settings"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -7,21 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from minidl.backend.device import Device
+from minidl.data import ImageData
 from minidl.data.downloads import SOURCES
 from minidl.models import usual_norm
-from minidl.specs import parse_spec
+from minidl.specs import Given, as_name, parse_spec
 
 CHOICES = {
     "optimizer": ("adam", "sgd"),
     "schedule": ("one-cycle", "constant"),
     "dtype": ("float32", "float16", "float64"),
 }
-_LEAST = {"epochs": 1, "batch_size": 1, "seed": 0, "crop": 0, "cutout": 0, "image_size": 1, "limit": 1}
+_LEAST = {"epochs": 1, "batch_size": 1, "seed": 0, "warmup": 0, "crop": 0, "cutout": 0, "image_size": 1, "limit": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options of `minidl train`, under the same names. On the CPU, equal settings give equal bits."""
+    """The options of `minidl train`, under the same names. On the CPU, equal settings give equal bits.
+
+    `model` and `norm` may also be a class or an instance, and `data` what `minidl.data.load` returns.
+    """
 
     data: str = "sample"
     image_size: int | None = None
@@ -33,13 +37,17 @@ class Settings:
     model: str = "cnn"
     norm: str | None = None  # None is batch norm, but layer norm in vit, and whatever the user's own model has
     weights: str | None = None  # a safetensors file to start from
+    norm_takes_shape: bool = False  # in runs of format 1, a user's norm got a shape whatever its argument was called
 
     epochs: int = 5
     batch_size: int = 128
     lr: float | None = None  # None is `peak_lr`'s choice
     optimizer: str = "adam"
     schedule: str = "one-cycle"
+    warmup: int = 0  # steps
+    clip: float | None = None
     weight_decay: float = 0.0
+    decay_gains: bool = True
     label_smoothing: float = 0.0
     seed: int = 0
 
@@ -53,6 +61,12 @@ class Settings:
         for name in ("data", "weights"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
+        self._require("data", isinstance(self.data, str | ImageData), "a name, a path or a minidl.data.ImageData")
+        for name in ("data", "model", "norm"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, as_name(getattr(self, name)))
+        if isinstance(self.data, Given) and self.image_size is not None:
+            raise ValueError("loaded data is not resized: pass size= to minidl.data.load in place of image_size")
         for name, choices in CHOICES.items():
             self._require(name, getattr(self, name) in choices, " or ".join(choices))
         for name, least in _LEAST.items():
@@ -60,6 +74,7 @@ class Settings:
             is_unset = value is None and name in ("image_size", "limit")
             self._require(name, is_unset or (isinstance(value, int) and value >= least), f"a whole number from {least}")
         self._require("lr", self.lr is None or 0 < self.lr < math.inf, "a number above 0")
+        self._require("clip", self.clip is None or 0 < self.clip < math.inf, "a number above 0")
         self._require("weight_decay", 0 <= self.weight_decay < math.inf, "0 or more")
         self._require("label_smoothing", 0 <= self.label_smoothing <= 1, "from 0 to 1")
 
@@ -75,6 +90,12 @@ class Settings:
         if self.optimizer == "sgd":
             return 0.1
         return 1e-2 if self.model == "resnet20" else 3e-3
+
+    @property
+    def _norm_spec(self) -> str | None:
+        if not (self.norm and self.norm_takes_shape):
+            return self.norm
+        return f"{self.norm.rstrip(':, ')}{',' if parse_spec(self.norm).options else ':'}takes_shape=true"
 
     @property
     def title(self) -> str:

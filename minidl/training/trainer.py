@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from minidl.backend import seam
 from minidl.backend.random import default_generator, manual_seed
 from minidl.data import ImageData
 from minidl.layers import functional as F
+from minidl.layers.surgery import norms_in
+from minidl.layers.utils import clip_grad_norm_
 from minidl.ops.distributed import Communicator
 from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
@@ -22,6 +24,7 @@ from minidl.training.capture import capture
 from minidl.training.classifier import Classifier
 from minidl.training.origins import fingerprint, source_checksums
 from minidl.training.parallel import DataParallel, all_reduce, gather, shard
+from minidl.training.plots import NotebookCurves
 from minidl.training.settings import Settings
 
 _GPU_STEPS_A_READING = 50  # reading the loss makes the host wait for the GPU
@@ -56,6 +59,7 @@ class Tally:
 class Trainer:
     """A run in progress: its `model`, the `history` of finished epochs, and `steps_done` out of `total_steps`.
 
+    `losses` has the training loss of each step so far.
     `data` saves loading `settings.data` again. With `comm`, each batch is split over its ranks.
     It seeds the global random stream, and goes on with that stream at each step, whatever is seeded meanwhile.
     """
@@ -67,6 +71,7 @@ class Trainer:
             raise ValueError(f"a batch of {smallest} cannot be split over {comm.size} ranks: raise the batch size")
         self.steps_done, self.total_steps = 0, settings.epochs * len(self.batches)
         self.history: list[Epoch] = []
+        self.losses: list[float] = []
         self.tally = Tally()
 
         manual_seed(settings.seed)
@@ -95,6 +100,9 @@ class Trainer:
         scores = self.classifier.scores(images)
         loss = F.cross_entropy(scores, labels, label_smoothing=self.settings.label_smoothing)
         self._parallel.backward(self.scaler.scale(loss), len(labels))
+        if self.settings.clip:
+            self.scaler.unscale_(self.optimizer)
+            clip_grad_norm_(self.model.parameters(), self.settings.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         correct = (scores.argmax(1) == labels).double().sum()
@@ -123,7 +131,9 @@ class Trainer:
         if not self._unread:
             return
         start = time.perf_counter()
-        loss, correct, images = all_reduce(stack(self._unread).sum(0), self.comm).tolist()
+        steps = all_reduce(stack(self._unread), self.comm).cpu().numpy()
+        loss, correct, images = steps.sum(0).tolist()
+        self.losses += (steps[:, 0] / steps[:, 2]).tolist()
         seconds, tally = self._unread_seconds + time.perf_counter() - start, self.tally
         self.tally = Tally(tally.loss + loss, tally.correct + correct, tally.images + images, tally.seconds + seconds)
         self._step_seconds.append(seconds / len(self._unread))
@@ -165,21 +175,36 @@ class Trainer:
 
 
 def _optimizer(classifier: Classifier) -> optim.Optimizer:
-    settings, parameters = classifier.settings, classifier.model.parameters()
+    settings, parameters = classifier.settings, list[Any](classifier.model.parameters())
+    if not settings.decay_gains:  # a norm's gain may have as many axes as a sample
+        of_norms = {id(p) for norm in norms_in(classifier.model) for p in norm.parameters()}
+        weights = [p for p in parameters if p.ndim > 1 and id(p) not in of_norms]
+        gains = [p for p in parameters if p.ndim <= 1 or id(p) in of_norms]
+        parameters = [group for group in ({"params": weights}, {"params": gains, "weight_decay": 0}) if group["params"]]
     if settings.optimizer == "sgd":
         return optim.SGD(parameters, settings.peak_lr, momentum=0.9, weight_decay=settings.weight_decay)
     return optim.AdamW(parameters, settings.peak_lr, weight_decay=settings.weight_decay)
 
 
 def _schedule(settings: Settings, optimizer: optim.Optimizer, steps: int) -> optim.lr_scheduler.LRScheduler:
+    warmup = settings.warmup
+    if warmup and warmup + 1 >= steps:
+        raise ValueError(
+            f"a warm-up of {warmup} steps leaves nothing of this run's {steps}. Shorten it, or add epochs."
+        )
     if settings.schedule == "constant":
-        return optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
-    return optim.lr_scheduler.OneCycleLR(optimizer, settings.peak_lr, total_steps=steps)
+        return optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / (warmup + 1)))
+    rise = (warmup + 1) / steps if warmup else 0.3
+    return optim.lr_scheduler.OneCycleLR(optimizer, settings.peak_lr, total_steps=steps, pct_start=rise)
 
 
-def train(settings: Settings, data: ImageData | None = None, comm: Communicator = None) -> Trainer:
-    """Make a `Trainer` and run it to the end, printing and writing nothing."""
+def train(
+    settings: Settings, data: ImageData | None = None, comm: Communicator = None, *, plot: bool = False
+) -> Trainer:
+    """Make a `Trainer` and run it to the end, printing and writing nothing. `plot` shows live curves in a notebook."""
     trainer = Trainer(settings, data, comm)
+    curves = NotebookCurves() if plot else None
     for _ in trainer.steps():
-        pass
+        if curves:
+            curves.update(trainer)
     return trainer

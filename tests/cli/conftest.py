@@ -22,4 +22,4 @@ def cli(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def no_curves(monkeypatch):
     """Drawing takes longer than these small runs."""
-    monkeypatch.setattr("minidl.training.plots.plot_curves", lambda *_: None)
+    monkeypatch.setattr("minidl.training.plots.curves_png", lambda *_: b"")

@@ -69,7 +69,8 @@ def test_every_setting_has_an_option(cli, capsys):
     with pytest.raises(SystemExit):
         cli("train", "--help")
     text = capsys.readouterr().out
-    assert all(f"--{field.name.replace('_', '-')}" in text for field in fields(Settings))
+    names = {field.name for field in fields(Settings)} - {"norm_takes_shape"}  # which only old runs set
+    assert all(f"--{name.replace('_', '-')}" in text for name in names)
 
 
 @pytest.mark.parametrize("more", [[], ["--optimizer", "sgd", "--schedule", "constant"], ["--dtype", "float16"]])
@@ -243,18 +244,40 @@ def test_weights_go_to_and_from_pytorch(cli, no_curves):
     np.testing.assert_allclose(ours.detach().numpy(), peer(torch.tensor(x)).detach(), atol=1e-5)
 
 
-def test_a_run_folder_of_format_1_still_resumes_and_evaluates(cli, train):
-    shutil.copytree(Path(__file__).with_name("run-format-1"), "old")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_folder_still_resumes_and_evaluates(version, cli, train):
+    shutil.copytree(Path(__file__).with_name(f"run-format-{version}"), "old")
     assert "after step 8 of 12" in cli(*train, "--lr", 0.05, "--out", "old", "--resume")
     assert [line["epoch"] for line in metrics(Path("old"))] == [1, 2]
     assert metrics(Path("old"))[1]["test_loss"] < metrics(Path("old"))[0]["test_loss"] < 0.06
-    shutil.copytree(Path(__file__).with_name("run-format-1"), "untouched")
+    shutil.copytree(Path(__file__).with_name(f"run-format-{version}"), "untouched")
     assert cli("eval", "untouched").splitlines()[4].split() == ["all", "12", "100.00%"]
+
+
+def test_a_run_of_format_1_goes_on_giving_its_norm_a_whole_shape(cli, train):
+    source = "import minidl\nclass Gain(minidl.nn.Module):\n    def __init__(self, {0}):\n        self.gain = "
+    source += "minidl.nn.Parameter(minidl.ones({0}))\n    def forward(self, x):\n        return x * self.gain\n"
+    Path("gain.py").write_text(source.format("shape"))
+    cli("train", "--data", "stripes.npz", "--epochs", 1, "--norm", "gain.py:Gain", "--out", "run")
+    expected, state = cli("eval", "run"), minidl.load("run/checkpoint.safetensors")
+    del state["losses"], state["sources"], state["settings"]["norm_takes_shape"]
+    minidl.save(state | {"format_version": 1}, "run/checkpoint.safetensors")
+    Path("gain.py").write_text(source.format("dim"))
+    assert cli("eval", "run") == expected
+
+
+def test_the_curves_are_drawn_during_the_run(cli, train, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("minidl.cli.train._DRAW_EVERY", 0)
+    monkeypatch.setattr("minidl.training.plots.curves_png", lambda trainer: drawn.append(len(trainer.losses)) or b"")
+    cli(*train, "--out", "run")
+    assert drawn[:3] == [1, 2, 3]
+    assert len(minidl.load("run/checkpoint.safetensors")["losses"]) == drawn[-1]
 
 
 def test_a_run_of_a_later_format_is_refused(cli):
     Path("run").mkdir()
-    minidl.save({"format_version": 2}, "run/checkpoint.safetensors")
+    minidl.save({"format_version": 3}, "run/checkpoint.safetensors")
     assert "upgrade minidl" in cli("train", "--out", "run", "--resume", status=1)
 
 

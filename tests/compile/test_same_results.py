@@ -119,6 +119,46 @@ def test_each_built_in_norm(name, training, regions):
     for parameter in norm.parameters():
         parameter.data.add_(0.3 * batch(parameter.shape).detach().float())
     check(nn.Sequential(norm, nn.ReLU(), nn.MaxPool2d(2)).double().train(training))
+    assert len(regions) == 1 or name == "whiten"  # its products and its eigenvectors cut the trace
+
+
+class SoftMinMax(nn.Module):
+    """Maps each feature map onto [0, 1], by a smooth minimum and maximum."""
+
+    def forward(self, x):
+        low, high = -(-4 * x).logsumexp((2, 3), keepdim=True) / 4, (4 * x).logsumexp((2, 3), keepdim=True) / 4
+        return (x - low) / (high - low)
+
+
+class Winsorized(nn.Module):
+    """Batch norm whose statistics are taken again after clipping to two deviations, with a running mean."""
+
+    def __init__(self):
+        self.register_buffer("running", minidl.zeros(1, 4, 1, 1))
+
+    def forward(self, x):
+        std, mean = minidl.std_mean(x, (0, 2, 3), keepdim=True)
+        var, mean = minidl.var_mean(x.clamp(mean - 2 * std, mean + 2 * std), (0, 2, 3), keepdim=True)
+        self.running.lerp_(mean.detach(), 0.1)
+        return (x - mean) * (var + 1e-5).rsqrt()
+
+
+class Attentive(nn.Module):
+    """Statistics of each pair of channels, in which a softmax over the pixels says how much each counts."""
+
+    def __init__(self):
+        self.sharpness = nn.Parameter(minidl.tensor([[0.5], [-1.0]]))
+
+    def forward(self, x):
+        pairs = x.unflatten(1, (2, 2)).flatten(2)
+        share = (pairs.abs() * self.sharpness).softmax(-1)
+        pairs = pairs - (share * pairs).sum(-1, keepdim=True)
+        return minidl.asinh(pairs / (share * pairs**2).sum(-1, keepdim=True).sqrt()).view(x.shape)
+
+
+@pytest.mark.parametrize("norm", [SoftMinMax, Winsorized, Attentive])
+def test_an_unheard_of_norm_is_one_region(norm, regions):
+    check(nn.Sequential(norm(), nn.ReLU(), nn.MaxPool2d(2)).double())
     assert len(regions) == 1
 
 

@@ -5,16 +5,18 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import minidl
 from minidl import lab, nn
 from minidl.cli import main
 from minidl.lab import report, sweep
 from minidl.layers.norm import registry
-from minidl.training import Settings, train
+from minidl.training import Settings, build_model, train
 
 pytestmark = pytest.mark.usefixtures("plain_kernels")
 
@@ -50,7 +52,7 @@ def write_data(path, seed=0):
 def tiny(tmp_path, monkeypatch):
     """The arguments of a quick sweep in an empty folder. Plots are slow, and tested elsewhere."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(report, "_pictures", lambda comparison: [])
+    monkeypatch.setattr(report, "figures", lambda comparison: [])
     write_data("data.npz")
     return {"data": "data.npz", "model": "mlp", "epochs": 1, "batch_sizes": [8], "seeds": 1, "out": "out"}
 
@@ -179,20 +181,76 @@ def test_an_edit_during_the_sweep_is_not_filed_under_the_old_code(tiny, monkeypa
     assert "changed during the sweep" in run.message
 
 
-def test_a_folder_of_format_1_opens_and_can_be_continued(tiny):
-    shutil.copytree(HERE / "sweep-v1", "out")
-    runs = lab.load_comparison("out").runs
-    assert [(run.norm, run.status, run.test_accuracy) for run in runs] == [("batch", "ok", 0.583)]
-    lab.compare(["none"], **tiny)
-    assert len(list(Path("out/runs").iterdir())) == 2
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_folder_opens_and_its_command_runs_again(version, tiny):
+    shutil.copytree(HERE / f"sweep-v{version}", f"sweep-v{version}")
+    before = lab.load_comparison(f"sweep-v{version}")
+    (run,) = before.runs
+    assert (run.model, run.norm, run.status, run.test_accuracy) == ("mlp", "batch", "ok", 0.583)
+    assert "58.30" in str(before)
+    assert main(shlex.split(before.command)[1:]) == 0
+    assert lab.load_comparison(f"sweep-v{version}").runs[0].test_accuracy == pytest.approx(0.583, abs=0.01)
+
+
+def test_validation_images_are_never_trained_on(tiny):
+    data = minidl.data.load("data.npz")
+    rest, held = sweep._held_out(data, 0.25)
+    assert len(held) == 6
+    assert sorted(map(bytes, [*rest.train.images, *held.images])) == sorted(map(bytes, data.train.images))
+    (run,) = lab.compare(["layer"], **tiny, validation=0.25).runs
+    alone = train(Settings(data=rest, model="mlp", norm="layer", epochs=1, batch_size=8))
+    assert scores(run) == scores(alone) and run.losses == pytest.approx(alone.losses, rel=1e-4)
+    assert run.validation_accuracy == np.mean(alone.classifier.probabilities(held.images).argmax(1) == held.labels)
+    assert (run.chance, run.test_images) == (1 / 3, 60)
+
+
+def test_models_are_an_axis_and_their_weights_can_be_kept(tiny, trained):
+    models = [f"vit:depth={depth},width=8,heads=1" for depth in (1, 2)]
+    del tiny["model"]
+    lab.compare(["layer"], models=models, **tiny)
+    comparison = lab.compare(["layer"], models=models, keep_weights=True, **tiny)
+    assert lab.compare(["layer"], models=models, keep_weights=True, **tiny) == comparison and len(trained) == 4
+    for name, record in zip(models, comparison.records(), strict=True):
+        model, state = build_model(name, (1, 4, 4), 3), minidl.load(Path("out", record["weights"]))
+        assert (record["model"], record["parameters"]) == (name, sum(p.numel() for p in model.parameters()))
+    expected = train(trained[-1]).model.state_dict()
+    assert all(minidl.equal(state[key], expected[key]) for key in expected)
+
+
+def test_probing_does_not_change_a_run(tiny):
+    plain, probed = (lab.compare(["batch"], **tiny | {"epochs": 2}, probes=count).runs[0] for count in (0, 3))
+    assert scores(plain) == scores(probed)
+    assert [probe.step for probe in probed.probes] == [0, 3, 6]
+    assert all(probe.layers == ["1", "4", "7"] and probe.eigenvalue > 0 for probe in probed.probes)
+    assert lab.load_comparison("out").runs == [probed]
+
+
+def test_objects_stand_for_names(tiny, trained):
+    def net(num_classes):
+        return nn.Sequential(nn.Flatten(), nn.Linear(16, 8), nn.LayerNorm(8), nn.Linear(8, num_classes))
+
+    tiny |= {"data": minidl.data.load("data.npz"), "model": net}
+    norms = ["batch", nn.BatchNorm1d, nn.BatchNorm1d(8), partial(nn.BatchNorm1d, eps=1.0)]
+    comparison = lab.compare(norms, **tiny, baseline=norms[2])
+    assert comparison.norms == ["batch", "BatchNorm1d", "BatchNorm1d (3)", "BatchNorm1d(eps=1.0)"]
+    assert comparison.baseline == "BatchNorm1d (3)" and norms[2].num_batches_tracked == 0
+    named, by_class, by_instance, other = map(scores, comparison.runs)
+    assert named == by_class == by_instance != other
+    assert lab.load_comparison("out") == comparison
+
+    model = net(3)
+    before = model[1].weight.clone()
+    assert lab.compare(["rms"], **tiny | {"model": model}).runs[0].parameters == 16 * 8 + 8 + 8 + 8 * 3 + 3
+    assert minidl.equal(model[1].weight, before)
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("sweep.json", json.dumps({"format_version": 2}), "upgrade minidl"),
+        ("sweep.json", json.dumps({"format_version": 3}), "upgrade minidl"),
         ("sweep.json", "[]", "not minidl's"),
         ("results.csv", "mine", "no comparison wrote"),
+        ("table.tex", "mine", "no comparison wrote"),
     ],
 )
 def test_another_programs_files_are_left_alone(name, text, message, tiny):
@@ -214,6 +272,13 @@ def test_another_programs_files_are_left_alone(name, text, message, tiny):
         ({"lrs": [0.1, -1]}, "above 0"),
         ({"lr": 0.1}, "pass lrs"),
         ({"seeds": 0}, "from 1"),
+        ({"seeds": [1, -1]}, "from 0"),
+        ({"validation": 10}, "such as 0.1"),
+        ({"validation": 0.001}, "24 training images"),
+        ({"baseline": "rms"}, "one of the norms"),
+        ({"models": ["cnn"]}, "pass models"),
+        ({"norms": [3]}, "a name, a class or an instance"),
+        ({"keep_weights": True, "out": None}, "needs a folder"),
         ({"seeds": 10**9}, "the most is"),
     ],
 )
@@ -226,8 +291,9 @@ def test_a_mistake_is_refused_before_any_run(arguments, message, tiny, trained):
 
 def test_the_reports_command_repeats_the_sweep(tiny, trained, capsys):
     Path("my norm's.py").write_text(SCALE.format("FACTOR = 1"))
+    tiny |= {"seeds": [7], "validation": 0.25, "baseline": "my norm's.py:Scale", "decay_gains": False, "clip": 1.0}
     comparison = lab.compare(["my norm's.py:Scale"], **tiny | {"flip": True, "capture": False, "optimizer": "sgd"})
-    assert "[1/1] my norm's.py:Scale, batch size 8, lr 0.1, seed 0" in capsys.readouterr().err
+    assert "[1/1] my norm's.py:Scale, batch size 8, lr 0.1, seed 7" in capsys.readouterr().err
     shutil.rmtree("out")
     assert main(shlex.split(comparison.command)[1:]) == 0
     assert trained[0] == trained[1]

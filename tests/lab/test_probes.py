@@ -178,3 +178,16 @@ def test_the_device_does_not_matter(cuda_device):
 def test_a_frozen_model_is_refused():
     with pytest.raises(ValueError, match="no parameter that requires grad"):
         lab.along_gradient(network(nn).requires_grad_(False), *map(minidl.tensor, batch()), steps=[1])
+
+
+def test_sizes_by_depth_are_those_of_a_plain_pass():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    x, labels = minidl.randn(5, 3), minidl.randint(2, (5,))
+    first, last = lab.sizes_by_depth(model, x, labels)
+    assert model[0].weight.grad is None
+    nn.functional.cross_entropy(model(x), labels).backward()
+    assert first == (
+        "0",
+        *(pytest.approx(each.item()) for each in (model[0](x).square().mean().sqrt(), model[0].weight.grad.norm())),
+    )
+    assert last.gradient == pytest.approx(model[2].weight.grad.norm().item())

@@ -1,57 +1,133 @@
 import base64
 import csv
 import io
+from dataclasses import replace
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
+from scipy import stats
 
-from minidl.lab.report import as_html
-from minidl.lab.results import Comparison, Run, as_csv
+from minidl.lab import tables
+from minidl.lab.folder import SweepFolder
+from minidl.lab.pairing import paired
+from minidl.lab.results import Comparison
+from minidl.lab.runs import Probe, Run
 from minidl.training import Epoch
 
 
-def comparison(accuracies, lrs=(0.1,)):
-    """None stands for a seed that diverged."""
-    runs = [
-        Run(norm, 4, lr, seed, "diverged", "<i>NaN")
-        if accuracy is None
-        else Run(norm, 4, lr, seed, "ok", "", [Epoch(1, 0.5, 0.9, 0.6, accuracy, 1.0, 0.002)], -0.01)
-        for lr in lrs
-        for norm, seeds in accuracies.items()
-        for seed, accuracy in enumerate(seeds)
-    ]
-    return Comparison(runs, {"model": "<u>cnn", "data": "sample", "epochs": 1}, "minidl compare --norms '<b>'")
+def run(norm, seed, accuracy, lr=0.1, **more):
+    """An accuracy of None stands for a seed that diverged."""
+    more = {"model": "<u>cnn", "chance": 0.1, "test_images": 1000} | more
+    if accuracy is None:
+        return Run(norm, 4, lr, seed, "diverged", "<i>NaN", **more)
+    return Run(norm, 4, lr, seed, "ok", "", [Epoch(1, 0.5, 0.9, 0.6, accuracy, 1.0, 0.002)], -0.01, **more)
+
+
+def of(runs, **options):
+    return Comparison(runs, {"model": "<u>cnn", "data": "sample", "epochs": 1}, "compare --norms '<b>'", **options)
+
+
+def comparison(accuracies, **options):
+    return of([run(norm, *each) for norm, seeds in accuracies.items() for each in enumerate(seeds)], **options)
+
+
+OVERLAPPING = {"a": [0.70, 0.75, 0.80], "b": [0.72, 0.771, 0.819]}
 
 
 @pytest.mark.parametrize(
-    ("accuracies", "verdict"),
+    ("accuracies", "baseline", "verdict"),
     [
-        ({"a": [0.7, 0.7, 0.79], "b": [0.8, 0.9, 0.9]}, "b wins"),
-        ({"a": [0.7, 0.7, 0.81], "b": [0.8, 0.9, 0.9]}, "no winner, as the seeds of b overlap those of a"),
-        ({"a": [0.7, 0.7, 0.8], "b": [0.8, 0.9, 0.9]}, "no winner"),
-        ({"a": [0.8, 0.8, 0.8], "b": [0.9, 0.9, 0.9], "c": [0.1, 0.1, 0.95]}, "overlap those of c"),
-        ({"a": [0.1], "b": [0.9]}, "no winner, as that takes 3 seeds"),
-        ({"a": [0.7, 0.7, 0.7], "b": [0.9, None, 0.9]}, "no winner, as b leads but not all"),
-        ({"a": [0.7, None, 0.7], "b": [0.9, 0.9, 0.9]}, "b wins"),
-        ({"a": [None], "b": [0.9]}, "only b has results"),
-        ({"a": [None]}, "no run finished"),
+        (OVERLAPPING, None, "b wins"),
+        (OVERLAPPING, "a", "b beats a"),
+        (OVERLAPPING | {"c": [0.7, 0.8, 0.9]}, "b", "a loses to b; the seeds do not tell b from c (about"),
+        ({"a": [0.7, 0.7, 0.79], "b": [0.8, 0.9, 0.8]}, None, "no winner, as the seeds do not tell b from a"),
+        ({"a": [0.8] * 3, "b": [0.801] * 3}, None, "no winner"),
+        ({"a": [0.8] * 3, "b": [0.8] * 3}, "a", "nor would 1,000"),
+        ({"a": [0.1], "b": [0.9]}, None, "no winner, as that takes 3 seeds"),
+        ({"a": [0.7, 0.7, 0.7], "b": [0.9, None, 0.9]}, None, "no winner"),
+        ({"a": [None] * 3, "b": [0.9] * 3}, None, "b wins"),
+        ({"a": [0.1] * 3, "b": [0.11] * 3}, None, "no run did better than chance"),
+        ({"b": [0.9]}, None, "only b has results"),
+        ({"b": [0.9]}, "a", "the baseline, a, has no results"),
+        ({"a": [None]}, None, "no run finished"),
     ],
 )
-def test_a_winner_must_be_clear_of_every_other_seed(accuracies, verdict):
-    (sentence,) = comparison(accuracies).verdicts()
+def test_verdicts(accuracies, baseline, verdict):
+    (sentence,) = comparison(accuracies, baseline=baseline).verdicts()
     assert verdict in sentence
 
 
-def test_the_table_gives_mean_deviation_and_range():
-    row = str(comparison({"a": [0.8, 0.9, None, 0.7]})).splitlines()[1]
-    assert " ".join(row.split()) == "a 4 0.1 80.00 ± 10.00 70.00 to 90.00 -1.00 2.0 3 (1 diverged)"
+def test_the_interval_is_scipys_paired_one_at_a_shared_level():
+    accuracies = {norm: np.random.default_rng(seed).normal(0.8, 0.02, 5) for seed, norm in enumerate("abcd")}
+    (found,) = comparison(accuracies, baseline="a").differences().values()
+    for norm in "bcd":
+        expected = stats.ttest_rel(accuracies[norm], accuracies["a"]).confidence_interval(1 - 0.05 / 3)
+        assert (found[norm].low, found[norm].high) == pytest.approx(expected)
 
 
-def test_names_stay_text_in_the_csv():
+def test_the_seeds_that_are_asked_for_would_settle_it():
+    needed = paired(dict(enumerate([-0.01, 0.01, 0.03])), dict.fromkeys(range(3), 0), 1, 0).seeds_needed
+    assert needed == 34  # what tables of power give for an effect of half a standard deviation
+
+
+def false_winners(sweeps, seeds, baseline, rates, seed=0):
+    """The share of sweeps of three equal norms that name a winner. A run's luck shows in both of its accuracies."""
+    rng, count = np.random.default_rng(seed), 0
+    for _ in range(sweeps):
+        skill = 0.85 + rng.normal(0, 0.01, seeds) + rng.normal(0, 0.004, (3, rates, seeds))
+        test, held = rng.binomial(1000, skill) / 1000, rng.binomial(400, skill) / 400
+        runs = [
+            run("abc"[at[0]], at[2], test[at], 1 + at[1], validation_accuracy=held[at]) for at in np.ndindex(test.shape)
+        ]
+        (found,) = of(runs, validation=0.1, baseline=baseline).differences().values()
+        count += any(each.is_clear for each in found.values())
+    return count / sweeps
+
+
+@pytest.mark.parametrize(("baseline", "rates"), [(None, 1), ("a", 3)])
+def test_equal_norms_seldom_have_a_winner(baseline, rates):
+    assert 0 < false_winners(300, 3, baseline, rates) < 0.07  # 0.05, and the error of so few sweeps
+
+
+def test_the_rate_is_chosen_on_validation_data_alone():
+    grid = {"a": [(0.5, 0.9), (0.6, 0.7), (0.55, 0.95)], "b": [(0.5, 0.9), (0.6, 0.9), (0.7, 0.8)]}
+    runs = [
+        run(norm, 0, test, lr, validation_accuracy=held)
+        for norm, rates in grid.items()
+        for lr, (held, test) in enumerate(rates, start=1)
+    ]
+    found = of(runs, validation=0.1)
+    assert [row[:5] for row in found.table()[1:]] == [
+        ["a", "4", "2", "60.00", "70.00"],
+        ["b", "4", "3", "70.00", "80.00"],
+    ]
+    assert found.warnings() == ["At batch size 4, b is best at the highest rate tried. Extend --lrs."]
+    assert len(of(runs).table()) == 7 and "--validation" in of(runs).warnings()[0]
+
+    runs += [run("b", 1, None, 3), run("b", 1, 0.9, 2, validation_accuracy=0.6)]
+    assert of(runs, validation=0.1).table()[2][2] == "2"  # a seed that diverged counts against its rate
+
+
+def test_the_table_gives_mean_deviation_range_and_mishaps():
+    row = str(comparison({"a": [0.1, 0.5, None, 0.9]})).splitlines()[1]
+    assert " ".join(row.split()) == "a 4 0.1 50.00 ± 40.00 10.00 to 90.00 -1.00 2.0 3 (1 diverged, 1 at chance)"
+
+
+def test_unequal_sizes_are_pointed_out():
+    found = of([run("a", 0, 0.5, parameters=272474), run("b", 0, 0.5, parameters=672314)])
+    assert "272,474 parameters with a and 672,314 parameters with b" in found.warnings()[0]
+    assert "672,314" in found.table()[2]
+
+
+def test_names_stay_text_in_the_tables():
     names = ["=1+1", "+a", "-a", "@a", "\t=a", '<b>,"é"']
-    rows = list(csv.DictReader(io.StringIO(as_csv(comparison({name: [0.5] for name in names})))))
+    rows = list(csv.DictReader(io.StringIO(tables.as_csv(comparison({name: [0.5] for name in names})))))
     assert [row["norm"] for row in rows] == ["'=1+1", "'+a", "'-a", "'@a", "'\t=a", '<b>,"é"']
     assert (rows[0]["test_accuracy"], rows[0]["train_eval_gap"]) == ("0.5", "-0.01")
+    odd = comparison({r"[a_b|\input{c}&$": [0.5, 0.7]})
+    assert r"{[}a\_b\textbar{}\textbackslash{}input\{c\}\&\$ & 4 & 0.1 & 60.00 $\pm$" in tables.as_latex(odd)
+    assert r"| \[a\_b\|\\input{c}\&\$ | 4 | 0.1 | 60.00 ±" in tables.as_markdown(odd)
 
 
 class Page(HTMLParser):
@@ -68,15 +144,21 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
-def test_names_stay_text_in_the_page_and_its_plots():
+def test_names_stay_text_in_the_page_and_its_figures(tmp_path):
     import matplotlib
 
-    names = ["<b>", "=1+1", r"$\nosuchcommand$", "_hidden", "</table><script>"]
+    names = ["<b>", r"$\nosuchcommand$", "_hidden", "</table><script>"]
+    extras = {"losses": [2.0, 1.0], "probes": [Probe(2, ["0", "1"], [1.0, 2.0], [3.0, 4.0], 5.0)]}
+    runs = [run(name, seed, accuracy, **extras) for name in names for seed, accuracy in enumerate([0.5, None])]
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # keeps text as text, so that it can be read back
-        page = Page(as_html(comparison({name: [0.5, None] for name in names}, lrs=(0.1, 1))))
+        SweepFolder(tmp_path).write_reports(of(runs, baseline="<b>"))
+    page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert not page.tags & {"b", "i", "u", "script", "link"}
     assert set(names) <= set(page.texts)
-    assert len(page.addresses) == 6
+    assert len(page.addresses) == len(list(tmp_path.glob("figures/*.pdf"))) == 9
     for address in page.addresses:
         picture = Page(base64.b64decode(address.removeprefix("data:image/svg+xml;base64,")).decode())
         assert set(names) <= set(picture.texts)
+
+    SweepFolder(tmp_path).write_reports(of([replace(runs[1], probes=[])]))
+    assert not list(tmp_path.glob("figures/*"))

@@ -139,3 +139,51 @@ def test_divergence_has_its_own_exception():
 def test_a_bad_setting_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad)).replace("_", "-")):
         Settings(**bad)
+
+
+@pytest.mark.parametrize("schedule", ["one-cycle", "constant"])
+def test_the_rate_peaks_after_the_warm_up(schedule):
+    trainer = Trainer(replace(SMALL, schedule=schedule, warmup=4, lr=0.01), stripes())
+    (group,) = trainer.optimizer.param_groups
+    rates = [group["lr"]] + [group["lr"] for _ in trainer.steps()]
+    assert np.all(np.diff(rates[:5]) > 0) and rates[4] == pytest.approx(0.01) == max(rates)
+    with pytest.raises(ValueError, match="Shorten it"):
+        Trainer(replace(SMALL, schedule=schedule, warmup=100), stripes())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_clipping_bounds_the_first_step(dtype):
+    trainer = Trainer(replace(SMALL, optimizer="sgd", schedule="constant", lr=1.0, clip=0.01, dtype=dtype), stripes())
+    before = nn.utils.parameters_to_vector(trainer.model.parameters())
+    for _ in trainer.steps():  # loss scaling may skip a step or two
+        if moved := (nn.utils.parameters_to_vector(trainer.model.parameters()) - before).norm().item():
+            break
+    assert moved == pytest.approx(0.01, rel=1e-2)
+
+
+def test_gains_and_biases_can_be_kept_from_decay():
+    trainer = Trainer(replace(SMALL, model="cnn", norm="layer", weight_decay=0.1, decay_gains=False), stripes())
+    names = {id(p): name for name, p in trainer.model.named_parameters()}
+    decayed, others = trainer.optimizer.param_groups
+    assert [names[id(p)] for p in decayed["params"]] == ["0.weight", "4.weight", "9.weight", "11.weight"]
+    assert (decayed["weight_decay"], others["weight_decay"], len(others["params"])) == (0.1, 0, 6)
+
+
+def test_the_losses_of_the_steps_make_up_that_of_the_epoch(device):
+    trainer = train(replace(SMALL, device=device), stripes(44))
+    by_epoch = np.average(np.reshape(trainer.losses, (2, -1)), 1, trainer.batches.sizes)
+    assert by_epoch == pytest.approx([record.train_loss for record in trainer.history])
+
+
+def test_a_notebook_gets_one_picture_that_is_kept_up_to_date(monkeypatch):
+    pytest.importorskip("IPython")
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shown = []
+    monkeypatch.setattr(InteractiveShell.instance().display_pub, "publish", lambda **message: shown.append(message))
+    try:
+        train(SMALL, stripes(), plot=True)
+    finally:
+        InteractiveShell.clear_instance()
+    assert len({message["transient"]["display_id"] for message in shown}) == 1
+    assert shown[1]["data"]["image/png"] != shown[-1]["data"]["image/png"] and shown[-1]["update"]

@@ -12,6 +12,8 @@ import numpy as np
 from minidl.lab.borrowing import kept_random_state
 from minidl.lab.checks import compiled, derivatives, inputs, properties, state
 from minidl.lab.checks.specimen import MODES, Finding, Result, Specimen, describe, output
+from minidl.layers.norm.registry import NormChoice
+from minidl.specs import as_name
 from minidl.tensor.modes import enable_grad
 
 _SHAPES = (32, 64, 4, 4), (32, 64)  # as after a convolution, and after a linear layer
@@ -68,7 +70,7 @@ class NormCheck:
         return "\n".join([*lines, f"Faults: {'; '.join(failed)}." if failed else "No faults."])
 
 
-def check_norm(norm: str, shape: Sequence[int] | None = None, *, feature_axis: int = 1) -> NormCheck:
+def check_norm(norm: NormChoice, shape: Sequence[int] | None = None, *, feature_axis: int = 1) -> NormCheck:
     """Check a norm for faults, and measure its properties. `norm` is anything that `nn.make_norm` takes.
 
     `shape` is the input's, with the batch first. By default (32, 64, 4, 4) and (32, 64) are both tried, and a norm
@@ -83,6 +85,7 @@ def check_norm(norm: str, shape: Sequence[int] | None = None, *, feature_axis: i
         raise ValueError(
             f"shape must be (N, C, ...) with at least 2 samples and at most {_MAX_VALUES:,} values, not {tuple(shape)}"
         )
+    norm = as_name(norm)
     shapes = [shape] if shape is not None else _SHAPES if feature_axis == 1 else [_TOKENS]
     specimens = [Specimen(norm, tuple(each), feature_axis) for each in shapes]
     findings = []

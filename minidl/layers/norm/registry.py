@@ -11,6 +11,7 @@ from minidl.layers.norm.batch import BatchNorm1d, BatchNorm2d, PerActivationBatc
 from minidl.layers.norm.dynamic_tanh import DynamicErf, DynamicTanh
 from minidl.layers.norm.evonorm import EvoNormB0, EvoNormS0
 from minidl.layers.norm.filter_response import FilterResponseNorm
+from minidl.layers.norm.foreign import build_for
 from minidl.layers.norm.ghost import GhostBatchNorm
 from minidl.layers.norm.group import GroupNorm, GroupRMSNorm
 from minidl.layers.norm.instance import InstanceNorm1d, InstanceNorm2d
@@ -21,10 +22,11 @@ from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.tokens import put_features_last
 from minidl.layers.norm.whiten import DecorrelatedBatchNorm
-from minidl.specs import build, load_from_file, parse_spec
+from minidl.specs import Given, as_name, build, load_from_file, parse_spec
 from minidl.tensor.arguments import shape_of
 
 SampleShape: TypeAlias = tuple[Any, ...]  # H and W are None where `replace_norms` cannot know them
+NormChoice: TypeAlias = str | Callable[..., Any]  # a name, a class or function that builds a norm, or an instance
 Builder = TypeVar("Builder", bound=Callable[..., Module])
 
 _builders: dict[str, Callable[..., Module]] = {}
@@ -53,11 +55,12 @@ def norm_names() -> list[str]:
     return list(_builders)
 
 
-def make_norm(name: str, shape: int | Sequence[int], *, feature_axis: int = 1, **options: Any) -> Module:
+def make_norm(name: NormChoice, shape: int | Sequence[int], *, feature_axis: int = 1, **options: Any) -> Module:
     """A new norm layer for samples of `shape`, which is (C,), (C, L) or (C, H, W).
 
     `name` is one of `norm_names()` or "file.py:MyNorm". Options may follow it, as in "group:groups=8,eps=1e-3";
-    those passed as keywords win.
+    those passed as keywords win. It may also be a class, or an instance to copy. A class whose first argument is
+    called `dim`, `num_features` or the like gets C in place of the shape.
 
     With `feature_axis=-1` the input is tokens (N, T, D) or heads (N, H, T, D), and only D matters in `shape`. The norm
     is built for (D,), and each token counts as a sample.
@@ -68,19 +71,21 @@ def make_norm(name: str, shape: int | Sequence[int], *, feature_axis: int = 1, *
     return build_norm(name, sample, options, feature_axis)
 
 
-def build_norm(text: str, shape: SampleShape, options: dict[str, Any], feature_axis: int) -> Module:
+def build_norm(choice: NormChoice, shape: SampleShape, options: dict[str, Any], feature_axis: int) -> Module:
     if feature_axis not in (1, -1):
         raise ValueError(f"feature_axis must be 1, for (N, C, ...), or -1, for (N, ..., D); got {feature_axis!r}")
     shape = shape if feature_axis == 1 else shape[-1:]
-    file, name, written_options = parse_spec(text)
-    builder = load_from_file(file, name) if file else _registered(name)
+    _, name, written_options = parse_spec(text := as_name(choice))
+    builder = norm_builder(text)
     try:
-        norm = build(builder, shape, **written_options | options)
+        norm = build_for(builder, shape, **written_options | options)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"cannot build the norm {name!r} for samples of shape {shape}: {error}") from error
     if not isinstance(norm, Module):
-        raise TypeError(f"the norm {name!r} must be an nn.Module, but is a {type(norm).__name__}")
+        raise TypeError(
+            f"the norm {name!r} must be an nn.Module, but is a {type(norm).__name__}. Does it use minidl's nn?"
+        )
     vars(norm)["_sample_shape"] = shape  # marks the layer as a norm for `replace_norms`
     if feature_axis == -1:
         put_features_last(norm, shape[0])
@@ -91,7 +96,12 @@ def is_registered(module: Module) -> bool:
     return type(module) in _builders.values()
 
 
-def _registered(name: str) -> Callable[..., Module]:
+def norm_builder(text: str) -> Callable[..., Module]:
+    file, name, _ = parse_spec(text)
+    if isinstance(text, Given) and not callable(text.value):
+        raise TypeError(f"a norm is a name, a class or an instance, not {text.value!r}")
+    if file or isinstance(text, Given):
+        return text.value if isinstance(text, Given) else load_from_file(str(file), name)
     if name not in _builders:
         guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name.lower(), _builders, 1))
         raise ValueError(f"unknown norm {name!r}.{guess} Choose from {', '.join(_builders)}, or give file.py:MyNorm.")

@@ -28,6 +28,14 @@ class PerToken:
         return type(norm).forward(norm, x.reshape(-1, self.features)).view(x.shape)
 
 
+class PerPixel(PerToken):
+    """Likewise for a norm that expects its features last, but gets (N, C, ...). Each pixel counts as a token."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = super().__call__(x.permute(0, *range(2, x.ndim), 1))
+        return y.permute(0, -1, *range(1, x.ndim - 1))
+
+
 def put_features_last(norm: Module, features: int) -> None:
     """Let a norm that was built for samples (features,) take input (..., features)."""
     if type(norm) not in (LayerNorm, RMSNorm, Identity):
@@ -37,6 +45,8 @@ def put_features_last(norm: Module, features: int) -> None:
 
 def has_features_last(norm: Module) -> bool:
     """Whether the layer itself says that it takes (..., D)."""
+    if isinstance(vars(norm).get("forward"), PerPixel):
+        return False
     is_over_last_axes = isinstance(norm, LayerNorm | RMSNorm | DynamicTanh) and getattr(norm, "channels_last", True)
     return vars(norm).get("_feature_axis") == -1 or (is_over_last_axes and len(vars(norm)["normalized_shape"]) == 1)
 

@@ -1,5 +1,6 @@
 """Decorrelated batch normalization (arXiv:1804.08450)."""
 
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import AffineNorm, check_channels, check_groups, check_number, checked_eps, per_channel
 from minidl.layers.norm.batch import batch_count
 from minidl.linalg import inv
@@ -22,18 +23,15 @@ class DecorrelatedBatchNorm(AffineNorm):
     running_mean: Tensor
     running_covariance: Tensor
 
+    @placeable
     def __init__(
         self, num_groups: int, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True
     ) -> None:
         check_groups(num_groups, num_features)
         check_number("momentum", momentum, least=0, most=1)
         super().__init__(num_features, affine)
-        self.num_groups, self.num_features, self.eps, self.momentum = (
-            num_groups,
-            num_features,
-            checked_eps(eps),
-            momentum,
-        )
+        self.num_groups, self.num_features = num_groups, num_features
+        self.eps, self.momentum = checked_eps(eps), momentum
         self.register_buffer("running_mean", zeros(num_features))
         self.register_buffer("running_covariance", eye(num_features // num_groups).repeat(num_groups, 1, 1))
 
@@ -50,6 +48,7 @@ class DecorrelatedBatchNorm(AffineNorm):
         rows = pixels.reshape(-1, self.num_features)
         mean = rows.mean(0) if self.training else self.running_mean
         rows = rows - mean
+        rows = rows - rows.mean(0) if self.training else rows  # what rounding left of a large mean
         covariance = self._covariance(rows, mean, batch_count(x)) if self.training else self.running_covariance
         identity = eye(covariance.shape[-1], device=x.device)
         whitening = inv(square_root(covariance.double() + self.eps * identity.double())).to(rows.dtype)
