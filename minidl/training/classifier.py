@@ -1,6 +1,9 @@
 """A model together with what it takes to use it."""
 
+import copy
+import json
 import math
+import os
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from minidl import serialization
+from minidl import onnx, serialization
 from minidl.compile import traced
 from minidl.data import Split, load
 from minidl.data.splits import HeldOut, class_name
 from minidl.layers import Module
 from minidl.models import build_model
+from minidl.ops.creation import tensor, zeros
+from minidl.specs import Given
 from minidl.tensor import Tensor
 from minidl.tensor.modes import autocast, no_grad
 from minidl.training.batches import Inputs
@@ -35,7 +40,7 @@ class Classifier:
 
     @classmethod
     def untrained(cls, settings: Settings, inputs: Inputs, classes: list[str]) -> "Classifier":
-        model = build_model(settings.model, inputs.shape, len(classes), settings.norm)
+        model = build_model(settings.model, inputs.shape, len(classes), settings._norm_spec)
         return cls(model.to(settings.device, np.promote_types(settings.dtype, np.float32)), inputs, classes, settings)
 
     def scores(self, x: Tensor) -> Tensor:
@@ -70,6 +75,14 @@ class Classifier:
         """The exponential of `log_probabilities`."""
         return np.exp(self.log_probabilities(images))
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX file from float32 pixels (N, C, H, W), 0 to 255, to scores. Its metadata name the classes."""
+        model = copy.deepcopy(self.model).float() if self.settings.dtype == "float64" else self.model
+        example = zeros(1, *self.inputs.shape, dtype=np.float32, device=self.settings.device)
+        facts = {"classes": self.classes, "mean": self.inputs.mean, "std": self.inputs.std}
+        metadata = {key: json.dumps(value) for key, value in facts.items()}
+        onnx.export(_OnPixels(model, self.inputs, self.settings.device), example, path, metadata=metadata)
+
     def load_weights(self, path: str) -> None:
         """Copy in a state_dict from a safetensors file, such as PyTorch or an earlier run wrote."""
         state = serialization.load(Path(path).expanduser())
@@ -79,6 +92,8 @@ class Classifier:
 
     def test_split(self, data: str | None = None) -> Split:
         """The test images of `data`, by default the model's own, at the model's size and labelled in its order."""
+        if data is None and isinstance(self.settings.data, Given):
+            return self.settings.data.value.test
         source, (_, height, width) = data or self.settings.data, self.inputs.shape
         found = load(source, size=(height, width))
         if unchanged := as_trained(found, self._origin.get("data_fingerprint")):
@@ -112,6 +127,17 @@ class Classifier:
                 "is too high.",
                 stacklevel=3,
             )
+
+
+class _OnPixels(Module):
+    """A model behind its input scaling."""
+
+    def __init__(self, model: Module, inputs: Inputs, device: str) -> None:
+        self.model = model
+        self.mean, self.std = 255 * tensor([inputs.mean, inputs.std], np.float32, device)[:, :, None, None]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model((pixels - self.mean) / self.std)
 
 
 def _are_numbered(classes: list[str]) -> bool:

@@ -1,0 +1,291 @@
+"""Each op in ONNX's operators.
+
+A translation gets the recorder `r`, the op's output `y`, and the op's own inputs and settings. It returns the names of
+the outputs, or None if ONNX's operator does not fit. A function of several ops is then exported as those ops.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidl.backend.device import CPU, move
+from minidl.ops.indexing import Index
+from minidl.ops.windows import Window
+from minidl.tensor import Tensor
+from minidl.tensor.arguments import Shape
+
+Recorder = Any  # which imports this file
+Translation = Callable[..., Any]
+TRANSLATIONS: dict[str, Translation] = {}
+_ALL, _FAR = slice(None), 2**62
+
+
+def _translates(*names: str) -> Callable[[Translation], Translation]:
+    def register(translation: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(names, translation))
+        return translation
+
+    return register
+
+
+def _number(value: float, like: Tensor) -> np.ndarray:
+    return np.array(value, like.dtype)
+
+
+# Element by element
+
+
+def _directly(kind: str) -> Translation:
+    return lambda r, y, *inputs: r.node(kind, *inputs)
+
+
+def _logical(kind: str) -> Translation:
+    return lambda r, y, *inputs: r.node(kind if y.dtype == bool else f"Bitwise{kind}", *inputs)
+
+
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Log", "Sign", "Floor", "Ceil", "Round")
+_CURVES = ("Sin", "Cos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Erf")
+_OTHERS = ("Relu", "Sigmoid", "Softplus", "Where", "IsNaN", "MatMul")
+_RENAMED = {"maximum": "Max", "minimum": "Min", "eq": "Equal", "lt": "Less", "gt": "Greater"}
+_RENAMED |= {"le": "LessOrEqual", "ge": "GreaterOrEqual"}
+
+TRANSLATIONS |= {kind.lower(): _directly(kind) for kind in (*_ARITHMETIC, *_CURVES, *_OTHERS)}
+TRANSLATIONS |= {name: _directly(kind) for name, kind in _RENAMED.items()}
+TRANSLATIONS |= {"and": _logical("And"), "or": _logical("Or"), "xor": _logical("Xor"), "bitwise_not": _logical("Not")}
+TRANSLATIONS |= {
+    "ne": lambda r, y, a, b: r.node("Not", r.node("Equal", a, b)),
+    "expm1": lambda r, y, x: r.node("Sub", r.node("Exp", x), _number(1, x)),
+    "log1p": lambda r, y, x: r.node("Log", r.node("Add", x, _number(1, x))),
+    "keep": lambda r, y, x, mask: r.node("Where", mask, x, _number(0, x)),
+    "isfinite": lambda r, y, x: r.node("Equal", r.node("Sub", x, x), _number(0, x)),  # inf - inf is NaN
+}
+
+
+@_translates("floor_divide")
+def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
+    if y.is_floating_point():
+        return r.node("Floor", r.node("Div", a, b))
+    return r.node("Div", r.node("Sub", a, r.node("Mod", a, b)), b)  # Div alone would round toward 0
+
+
+@_translates("remainder")
+def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
+    return r.node("Sub", a, r.node("Mul", TRANSLATIONS["floor_divide"](r, y, a, b), b))
+
+
+# Shapes and indices
+
+
+@_translates("copy", "cast", "detach", "transfer")
+def _(r: Recorder, y: Tensor, x: Tensor, **settings: Any) -> str:
+    return r.name_of(x) if y.dtype == x.dtype else r.node("Cast", x, to=y.dtype)
+
+
+TRANSLATIONS |= {
+    "reshape": lambda r, y, x, shape: r.node("Reshape", x, y.shape),
+    "expand": lambda r, y, x, shape: r.node("Expand", x, shape),
+    "permute": lambda r, y, x, order: r.node("Transpose", x, perm=order) if order else r.name_of(x),
+    "cat": lambda r, y, *parts, dim: r.node("Concat", *[part for part in parts if part.numel()] or parts, axis=dim),
+}
+
+
+@_translates("index")
+def _(r: Recorder, y: Tensor, x: Tensor, *, index: Index) -> str | None:
+    name, parts = r.name_of(x), [part for part in index.basic if part is not None and part is not ...]
+    if cuts := [(*_bounds(part), axis) for axis, part in enumerate(parts) if part != _ALL]:
+        starts, stops, steps, axes = zip(*cuts, strict=True)
+        name = r.node("Slice", name, starts, stops, axes, steps)
+    if any(part is None or isinstance(part, int) for part in index.basic):
+        name = r.node("Reshape", name, x.array[index.basic].shape)
+    arrays = {axis: part for axis, part in enumerate(index.arrays) if not isinstance(part, slice)}
+    for axis, positions in arrays.items():
+        others = {other: move(array, CPU) for other, array in arrays.items() if other != axis}
+        is_grid = len(arrays) == y.ndim == positions.ndim and positions.shape == y.shape
+        if not others or (is_grid and all(_counts_along(other, array, y.shape) for other, array in others.items())):
+            source = r.source_of(positions)
+            chosen = move(positions, CPU) if source is None else r.node("Cast", source, to=np.dtype(np.int64))
+            return r.node("GatherElements" if others else "Gather", name, chosen, axis=axis)
+    return None if arrays else name
+
+
+def _bounds(part: int | slice) -> tuple[int, int, int]:
+    """Start, stop and step. ONNX clamps them as Python does, but has no None."""
+    if isinstance(part, int):
+        return part, part + 1 or _FAR, 1
+    step = part.step or 1
+    start, stop = (0, _FAR) if step > 0 else (-1, -_FAR)
+    return start if part.start is None else part.start, stop if part.stop is None else part.stop, step
+
+
+def _counts_along(axis: int, positions: np.ndarray, shape: Shape) -> bool:
+    return np.array_equal(positions, np.indices(shape, sparse=True)[axis])
+
+
+# Reductions
+
+
+def _reduce(r: Recorder, kind: str, x: Any, axes: Shape, keepdim: bool = True) -> str:
+    return r.node(kind, x, axes, keepdims=int(keepdim)) if axes else r.name_of(x)
+
+
+TRANSLATIONS |= {
+    "sum": lambda r, y, x, axes, shape: _reduce(r, "ReduceSum", x, axes, keepdim=y.ndim == x.ndim),
+    "extreme": lambda r, y, x, axes, largest: _reduce(r, "ReduceMax" if largest else "ReduceMin", x, axes),
+    "log_softmax": lambda r, y, x, axes: r.node("LogSoftmax", x, axis=axes[0]) if len(axes) == 1 else None,
+}
+
+
+@_translates("any")
+def _(r: Recorder, y: Tensor, x: Tensor, *, axes: Shape, keepdim: bool) -> str:
+    ones = r.node("Cast", r.node("Cast", x, to=y.dtype), to=np.dtype(np.int32))
+    return r.node("Cast", _reduce(r, "ReduceMax", ones, axes, keepdim), to=y.dtype)
+
+
+@_translates("softmax")
+def _(r: Recorder, y: Tensor, x: Tensor, *, axes: Shape, may_be_empty: bool) -> str | None:
+    if len(axes) != 1:
+        return None
+    shares = r.node("Softmax", x, axis=axes[0])
+    if not may_be_empty:
+        return shares
+    is_empty = r.node("Equal", _reduce(r, "ReduceMax", x, axes), _number(-math.inf, x))
+    return r.node("Where", is_empty, _number(0, x), shares)
+
+
+@_translates("position")
+def _(r: Recorder, y: Tensor, x: Tensor, *, largest: bool, axis: int | None, keepdim: bool) -> str:
+    values = r.node("Reshape", x, [-1]) if axis is None else x
+    return r.node("Reshape", r.node("ArgMax" if largest else "ArgMin", values, axis=axis or 0), y.shape)
+
+
+@_translates("argsort")
+def _(r: Recorder, y: Tensor, x: Tensor, *, axis: int, descending: bool) -> str:
+    return r.node("TopK", x, [x.shape[axis]], count=2, axis=axis, largest=int(descending))
+
+
+# Products, convolutions and pools
+
+
+@_translates("gram")
+def _(r: Recorder, y: Tensor, x: Tensor) -> str:
+    return r.node("Gemm", x, x, transA=1)
+
+
+@_translates("linear")
+def _(r: Recorder, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    if weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+        return None
+    rows = x if x.ndim == 2 else r.node("Reshape", x, [-1, x.shape[-1]])
+    product = r.node("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1)
+    return product if x.ndim == 2 else r.node("Reshape", product, y.shape)
+
+
+def _sliding(window: Window) -> dict[str, Shape]:
+    return {"kernel_shape": window.size, "strides": window.stride, "pads": window.padding * 2}
+
+
+@_translates("conv2d")
+def _(r: Recorder, y: Tensor, x: Tensor, w: Tensor, *, window: Window, groups: int) -> str:
+    return r.node("Conv", x, w, **_sliding(window), dilations=window.dilation, group=groups)
+
+
+@_translates("conv2d_input_gradient")
+def _(r: Recorder, y: Tensor, g: Tensor, w: Tensor, *, window: Window, groups: int, shape: Shape) -> str:
+    extra = [
+        (length + 2 * padding - dilation * (size - 1) - 1) % stride
+        for length, size, stride, padding, dilation in zip(shape[2:], *window, strict=True)
+    ]
+    settings = {"dilations": window.dilation, "group": groups, "output_padding": extra}
+    return r.node("ConvTranspose", g, w, **_sliding(window), **settings)
+
+
+@_translates("add")
+def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
+    """A bias goes into the convolution before it. The one without is then pruned, unless it has another use."""
+    if r.varies(a) and not r.varies(b) and a.ndim == 4 and b.shape == (a.shape[1], 1, 1):
+        for kind, inputs, outputs, attributes, _ in r.graph.nodes[-1:]:
+            if kind in ("Conv", "ConvTranspose") and len(inputs) == 2 and outputs == (r.name_of(a),):
+                return r.node(kind, *inputs, r.constant(b, [-1]), **attributes)
+    return r.node("Add", a, b)
+
+
+def _pool(r: Recorder, kind: str, x: Tensor, window: Window, **attributes: Any) -> str:
+    maps = x if x.ndim == 4 else r.node("Unsqueeze", x, [1])
+    pooled = r.node(kind, maps, **_sliding(window), **attributes)
+    return pooled if x.ndim == 4 else r.node("Squeeze", pooled, [1])
+
+
+@_translates("max_pool")
+def _(r: Recorder, y: Tensor, x: Tensor, *, window: Window) -> str:
+    return _pool(r, "MaxPool", x, window, dilations=window.dilation)
+
+
+@_translates("avg_pool")
+def _(r: Recorder, y: Tensor, x: Tensor, *, window: Window, count_include_pad: bool) -> str:
+    return _pool(r, "AveragePool", x, window, count_include_pad=int(count_include_pad))
+
+
+# Norms
+
+
+@_translates("apply_statistics")
+def _(r: Recorder, y: Tensor, x: Tensor, mean: Tensor, var: Tensor, *affine: Tensor | None, eps: float) -> str | None:
+    if x.ndim < 2 or not _are_constants(r, x, (x.shape[1], *[1] * (x.ndim - 2)), mean, var, *affine):
+        return None
+    statistics = r.constant(mean, [-1]), r.constant(var, [-1])
+    return r.node("BatchNormalization", x, *_affine(r, x, x.shape[1:2], *affine), *statistics, epsilon=float(eps))
+
+
+@_translates("normalize_over")
+def _(
+    r: Recorder,
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    axes: Shape,
+    eps: float,
+    center: bool = True,
+    correction: int = 0,
+) -> tuple[str, str, str] | None:
+    first = x.ndim - len(axes)
+    is_over_last_axes = 0 < first < x.ndim and axes == tuple(range(first, x.ndim))
+    if not (is_over_last_axes and center and not correction):
+        return None
+    if first == 2 and x.ndim > 3 and _are_constants(r, x, (x.shape[1], *[1] * len(axes)), weight, bias):
+        name = r.node("InstanceNormalization", x, *_affine(r, x, x.shape[1:2], weight, bias), epsilon=float(eps))
+    elif _are_constants(r, x, x.shape[first:], weight, bias):
+        affine = _affine(r, x, x.shape[first:], weight, bias)
+        name = r.node("LayerNormalization", x, *affine, axis=first, epsilon=float(eps))
+    elif first == 2 and all(each is None or each.dtype == x.dtype for each in (weight, bias)):
+        # Group norm. Its axis 1 holds the groups, and its weights differ within each.
+        name = r.node("InstanceNormalization", x, *_affine(r, x, x.shape[1:2], None, None), epsilon=float(eps))
+        name = name if weight is None else r.node("Mul", name, weight)
+        name = name if bias is None else r.node("Add", name, bias)
+    else:
+        return None
+    return name, *_standardize(r, y, x, axes=axes, eps=eps, center=center, correction=correction)[1:]
+
+
+@_translates("standardize")
+def _standardize(
+    r: Recorder, y: Tensor, x: Tensor, *, axes: Shape, eps: float, center: bool, correction: int
+) -> tuple[str, str, str]:
+    mean = _reduce(r, "ReduceMean", x if center else r.node("Mul", x, _number(0, x)), axes)
+    centered = r.node("Sub", x, mean) if center else x
+    divisor = _number(math.prod(x.shape[axis] for axis in axes) - correction, x)
+    var = r.node("Div", _reduce(r, "ReduceSum", r.node("Mul", centered, centered), axes), divisor)
+    return r.node("Div", centered, r.node("Sqrt", r.node("Add", var, _number(eps, x)))), mean, var
+
+
+def _are_constants(r: Recorder, x: Tensor, shape: Shape, *tensors: Tensor | None) -> bool:
+    return all(t is None or (not r.varies(t) and t.shape == shape and t.dtype == x.dtype) for t in tensors)
+
+
+def _affine(r: Recorder, x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None) -> list[Any]:
+    """ONNX's norms always take a scale and a shift."""
+    pairs = (weight, 1), (bias, 0)
+    return [np.full(shape, neutral, x.dtype) if t is None else r.constant(t, shape) for t, neutral in pairs]
