@@ -58,11 +58,11 @@ def is_tf32_allowed() -> bool:
 
 
 def describe() -> dict[str, str]:
-    """The GPU and its libraries by name, each with its version or with why it is missing."""
+    """The GPU and its libraries by name, each with its version or path, or with why it is missing."""
     try:
         cupy = load_cupy()
     except RuntimeError as error:
         return {"GPU": f"none: {error}"}
-    from minidl.backend.cuda.libraries import cudnn_version, why_no_cudnn
+    from minidl.backend.cuda import libraries
 
-    return {"GPU": get_device_name(), "CuPy": cupy.__version__, "cuDNN": why_no_cudnn() or cudnn_version()}
+    return {"GPU": get_device_name(), "CuPy": cupy.__version__, **libraries.describe()}

@@ -57,7 +57,11 @@ def load_cupy() -> ModuleType:
     try:
         import cupy
     except ImportError as error:
-        raise RuntimeError('the device "cuda" needs CuPy: install minidl with the extra cuda12 or cuda13') from error
+        remedy = "install minidl with the extra cuda12 or cuda13"
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            raise RuntimeError(f'the device "cuda" needs CuPy: {remedy}') from error
+        reason = " ".join(str(error).replace("=" * 8, "").split())
+        raise RuntimeError(f"CuPy is installed but does not load ({reason}). Uninstall it, and {remedy}.") from error
     _start(cupy)
     return cupy
 

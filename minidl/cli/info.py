@@ -31,7 +31,8 @@ def run(args: argparse.Namespace) -> None:
         "norms": ", ".join(norm_names()),
     }
     for name, fact in facts.items():
-        print(textwrap.fill(fact, 100, initial_indent=f"{name:14}", subsequent_indent=" " * 14, break_long_words=False))
+        indents = f"{name:14}", " " * 14
+        print(textwrap.TextWrapper(100, *indents, break_long_words=False, break_on_hyphens=False).fill(fact))
 
 
 def _package(name: str) -> str:

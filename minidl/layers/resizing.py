@@ -1,4 +1,7 @@
-"""Padding and resampling. Both only pick and mix elements, so indexing gives them their gradients."""
+"""Padding and resampling. Both only pick and mix elements, so indexing gives them their gradients.
+
+Positions are computed on the input's device, since a captured step cannot upload them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from minidl.backend.device import Array
+from minidl.layers import filters  # noqa: F401
 from minidl.layers.module import Module
 from minidl.ops.indexing import along
 from minidl.ops.shapes import cat
@@ -33,24 +38,27 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     for axis, before, after in zip(range(input.ndim)[::-1], pad[::2], pad[1::2], strict=False):
         length = input.shape[axis]
         too_far = mode == "reflect" and max(before, after) >= length
-        if too_far or length + min(before, 0) + min(after, 0) < 0:
+        left = length + min(before, 0) + min(after, 0)
+        if too_far or left < 0 or (mode == "circular" and not left and max(before, after) > 0):
             raise ValueError(f"cannot pad an axis of length {length} by {before} and {after} in mode {mode!r}")
         if mode == "constant":
             kept = _take(output, axis, slice(max(-before, 0), length + min(after, 0)))
             shapes = [(*kept.shape[:axis], max(n, 0), *kept.shape[axis + 1 :]) for n in (before, after)]
             output = cat([kept.new_full(shapes[0], value or 0), kept, kept.new_full(shapes[1], value or 0)], axis)
-        elif mode == "circular":  # it wraps around what the cropping leaves
-            kept_positions = np.arange(max(-before, 0), length + min(after, 0))
-            output = _take(output, axis, np.pad(kept_positions, (max(before, 0), max(after, 0)), "wrap"))
         else:
-            output = _take(output, axis, _folded_in(np.arange(-before, length + after), length, mode))
+            positions = input.device.xp.arange(-before, length + after)
+            output = _take(output, axis, _sources(positions, length, mode, before, after))
     return output
 
 
-def _folded_in(positions: np.ndarray, length: int, mode: str) -> np.ndarray:
+def _sources(positions: Array, length: int, mode: str, before: int, after: int) -> Array:
+    """Where inside the axis each of `positions` takes its value from."""
     if mode == "reflect":
-        return length - 1 - np.abs(length - 1 - np.abs(positions))
-    return positions.clip(0, length - 1)
+        return length - 1 - abs(length - 1 - abs(positions))
+    if mode == "replicate":
+        return positions.clip(0, length - 1)
+    first, stop = max(-before, 0), length + min(after, 0)  # it wraps around what the cropping leaves
+    return first + (positions - first) % max(stop - first, 1)
 
 
 @checked
@@ -91,20 +99,20 @@ def interpolate(
 
 def _nearest(x: Tensor, axis: int, length: int, step: float) -> Tensor:
     step = x.shape[axis] / length if length in (x.shape[axis], 2 * x.shape[axis]) else step
-    places = np.arange(length, dtype=np.float32) * np.float32(step)  # rounded as PyTorch rounds, to pick its pixels
-    return _take(x, axis, np.minimum(places.astype(np.int64), x.shape[axis] - 1))
+    places = x.device.xp.arange(length, dtype=np.float32) * np.float32(step)  # rounded as in PyTorch, for its pixels
+    return _take(x, axis, x.device.xp.minimum(places.astype(np.int64), x.shape[axis] - 1))
 
 
 def _linear(x: Tensor, axis: int, length: int, step: float, align_corners: bool | None) -> Tensor:
-    last = x.shape[axis] - 1
+    xp, last = x.device.xp, x.shape[axis] - 1
     if align_corners or length == last + 1:
-        places = np.linspace(0, last, length)
+        places = xp.linspace(0, last, length)
     else:
-        places = ((np.arange(length) + 0.5) * step - 0.5).clip(0, last)
+        places = ((xp.arange(length) + 0.5) * step - 0.5).clip(0, last)
     below = places.astype(np.int64)
     share = Tensor((places - below).reshape(-1, *[1] * (x.ndim - 1 - axis)))
-    share = share.to(x.device, x.dtype if x.is_floating_point() else np.float32)
-    return _take(x, axis, below) * (1 - share) + _take(x, axis, np.minimum(below + 1, last)) * share
+    share = share.to(x.dtype if x.is_floating_point() else np.float32)
+    return _take(x, axis, below) * (1 - share) + _take(x, axis, xp.minimum(below + 1, last)) * share
 
 
 class Upsample(Module):

@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 from minidl.backend.device import CPU, Array, Device, array_module
+from minidl.backend.seam import kernel
 from minidl.ops.creation import full
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.skipping import gradients_of, step_unless, unscale
@@ -123,6 +124,7 @@ class GradScaler:
 
 
 @write_op(reads=1)
+@kernel
 def _adjust_scale(
     overflowed: Array,
     scale: Array,

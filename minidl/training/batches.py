@@ -1,13 +1,14 @@
 """From stored bytes to the batches that a model sees."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from minidl.backend.device import Array, Device, move
 from minidl.data import ImageData, Split, augment, load
+from minidl.specs import Given
 from minidl.tensor import Tensor
 from minidl.training.settings import Settings
 
@@ -22,7 +23,7 @@ def stream(seed: int, purpose: int, position: int) -> np.random.Generator:
 
 def load_data(settings: Settings) -> ImageData:
     """The data set that `settings` names, at their image size."""
-    return load(settings.data, size=settings.image_size)
+    return settings.data.value if isinstance(settings.data, Given) else load(settings.data, size=settings.image_size)
 
 
 def limited(split: Split, limit: int | None) -> Split:
@@ -54,9 +55,13 @@ class Inputs:
 
     def scale(self, images: Array, settings: Settings) -> Array:
         """uint8 (N, C, H, W) as floats on the settings' device. float16 runs take float32, which autocast narrows."""
+        return self.scaling(settings)(images)
+
+    def scaling(self, settings: Settings) -> Callable[[Array], Array]:
+        """`scale` for many batches: the mean and std go to the device only once."""
         device, dtype = Device(settings.device), np.promote_types(settings.dtype, np.float32)
         mean, std = move(255 * np.array([self.mean, self.std], dtype)[:, :, None, None], device)
-        return (move(images, device).astype(dtype) - mean) / std
+        return lambda images: (move(images, device).astype(dtype) - mean) / std
 
 
 class Batches:
@@ -74,10 +79,11 @@ class Batches:
         """Images and labels from this step of the run to the end of its epoch."""
         settings, (epoch, first) = self.settings, divmod(step, len(self))
         order = move(stream(settings.seed, ORDER, epoch).permutation(len(self.labels)), Device(settings.device))
+        scale = self.inputs.scaling(settings)
         for number in range(first, len(self)):
             start = number * settings.batch_size
             chosen = order[start : start + self.sizes[number]]
-            images = self.inputs.scale(self.images[chosen], settings)
+            images = scale(self.images[chosen])
             rng = stream(settings.seed, AUGMENTATION, epoch * len(self) + number)
             images = augment(images, rng, flip=settings.flip, crop=settings.crop, cutout=settings.cutout)
             yield Tensor(images), Tensor(self.labels[chosen])

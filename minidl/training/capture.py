@@ -101,6 +101,7 @@ class _Case:
             footprint.undo()  # none of the recorded work has run
             raise
         graph.launch()
+        footprint.operands.let_go()
         self.graph, self.footprint = graph, footprint
         self.recordings_since_replay += 1
         if change := footprint.change_by_step():

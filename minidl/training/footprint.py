@@ -5,23 +5,28 @@ those addresses, their Python settings must be as they were, and what the step d
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from minidl.backend.device import Array, array_module, is_array
 from minidl.layers.module import Module
 from minidl.optim import Optimizer
 from minidl.optim.update import Update
 from minidl.tensor import Tensor
-from minidl.tensor.core import Storage
+from minidl.tensor.core import Node, Storage
 from minidl.tensor.modes import Settings, Watcher, watched_by
 from minidl.tensor.primitive import Op
 from minidl.tensor.writes import Write, overwrite
+from minidl.training.operands import Operands
 from minidl.training.tripwires import tripwires
 
 _ABSENT = object()
+_ARRAY, _NODE = operator.attrgetter("array"), operator.attrgetter("_node")
 
 
 class _Container(NamedTuple):
@@ -62,6 +67,28 @@ class _Grad(NamedTuple):
     read: bool  # whether the step used the old gradient, and did not just replace it
 
 
+class _Snapshot:
+    """What some containers and tensors hold, as one list, which is compared without a loop in Python."""
+
+    def __init__(self, containers: dict[int, _Container], left_out: set[int], tensors: list[Tensor]) -> None:
+        self.left_out = [containers[key] for key in left_out if key in containers]
+        watched = [container.now for key, container in containers.items() if key not in left_out]
+        self._empty, self._full = [each for each in watched if not each], [each for each in watched if each]
+        self._views = [each.values() if isinstance(each, dict) else each for each in self._full]
+        self._tensors, self._lengths = tensors, list(map(len, self._full))
+        self._contents = list(self._present_contents())
+
+    def _present_contents(self) -> Iterator[Any]:
+        return itertools.chain(*self._views, map(_ARRAY, self._tensors), map(_NODE, self._tensors))
+
+    def still_holds(self) -> bool:
+        return (
+            not any(self._empty)
+            and list(map(len, self._full)) == self._lengths
+            and all(map(operator.is_, self._present_contents(), self._contents))
+        )
+
+
 class Footprint(Watcher):
     """Watches one call of a step: a plain one, or the recording of `graph` that follows the call `earlier`."""
 
@@ -78,7 +105,10 @@ class Footprint(Watcher):
         self._grads: dict[int, _Grad] = {}
         self._written: dict[int, Storage] = {}
         self._followed: set[tuple[int, str]] = set()
-        self._left_behind: list[tuple[object, str, Any]] = []
+        self._left_behind: list[tuple[dict[str, Any], str, Any]] = []
+        self._start = Node(None, np.empty(0)).number  # higher numbers were given out during the step
+        self._snapshot: _Snapshot | None = None
+        self.operands = Operands(graph, earlier and earlier.operands)
         for holder in earlier._holders.values() if earlier else ():
             self._watch(holder)
 
@@ -87,7 +117,7 @@ class Footprint(Watcher):
     @contextmanager
     def watching(self) -> Iterator[None]:
         with watched_by(self):
-            with tripwires(self._used, self._touched_grad):
+            with self.operands.watching(), tripwires(self._used, self._touched_grad):
                 yield
             self._write_back()
 
@@ -102,7 +132,9 @@ class Footprint(Watcher):
             self._watch(holder)
 
     def _touched_grad(self, tensor: Tensor, reads: bool) -> None:
-        self._grads.setdefault(id(tensor), _Grad(tensor, tensor._grad, reads))
+        node = tensor._leaf_node or tensor._node
+        if node is None or node.number < self._start:  # a leaf that the step makes is a new one in each call
+            self._grads.setdefault(id(tensor), _Grad(tensor, tensor._grad, reads))
 
     def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> None:
         """What schedules move becomes a 0-d array in the recorded update, so that replays follow the schedule."""
@@ -165,8 +197,8 @@ class Footprint(Watcher):
             overwrite(Tensor(values), tensor)
         for holder in self._newcomers.values():
             self._watch(holder)
-        self._left_behind = [(module, "training", module.training) for module, _ in self._modes]
-        self._left_behind += [(grad.tensor, "_grad", grad.tensor._grad) for grad in self._grads.values()]
+        self._left_behind = [(vars(module), "training", module.training) for module, _ in self._modes]
+        self._left_behind += [(vars(grad.tensor), "_grad", grad.tensor._grad) for grad in self._grads.values()]
 
     def _part_new_tensors_from(self, targets: list[Array]) -> None:
         """After `state["previous"] = p.data; p.data = ...`, the write to p's old memory must not reach "previous"."""
@@ -189,7 +221,7 @@ class Footprint(Watcher):
 
     def change_by_step(self) -> str | None:
         """What the step itself changed on the Python side, which no replay would do again."""
-        return self._change(ignored=set())
+        return self.operands.change() or self._change(self._containers.values(), set()) or self._replaced_tensor()
 
     # Around a replay
 
@@ -201,15 +233,26 @@ class Footprint(Watcher):
 
     def change(self) -> str | None:
         """What has changed since the recording and makes its graph useless."""
-        return self._change(ignored=self._followed)
+        if change := self.operands.change():
+            return change
+        if self._snapshot and self._snapshot.still_holds():
+            return self._change(self._snapshot.left_out, self._followed)
+        if change := self._change(self._containers.values(), self._followed) or self._replaced_tensor():
+            return change
+        scheduled = {group for group, _ in self._followed}
+        self._snapshot = _Snapshot(self._containers, scheduled, [held.tensor for held in self._held.values()])
+        return None
 
-    def _change(self, ignored: set[tuple[int, str]]) -> str | None:
-        for container in self._containers.values():
+    def _change(self, containers: Iterable[_Container], ignored: set[tuple[int, str]]) -> str | None:
+        for container in containers:
             for key, _, _ in container.differences():
                 if not isinstance(key, str):
                     return f"what {container.owner} holds"
                 if (id(container.now), key) not in ignored and not (key == "training" and "_hooks" in container.now):
                     return f"{key!r} in {container.owner}"
+        return None
+
+    def _replaced_tensor(self) -> str | None:
         for owner, tensor, array, _, requires_grad in self._held.values():
             if tensor.array is not array or tensor.requires_grad != requires_grad:
                 return f"a tensor in {owner}"
@@ -223,8 +266,8 @@ class Footprint(Watcher):
 
     def after_replay(self) -> None:
         """Leave modes, gradients and version counts as the step did."""
-        for target, name, value in self._left_behind:
-            vars(target)[name] = value
+        for attributes, name, value in self._left_behind:
+            attributes[name] = value
         for storage in self._written.values():
             storage.version += 1
 

@@ -75,7 +75,7 @@ def test_training_under_a_schedule(name, scaled, device):
     assert_same_as_plain(program, device, python_calls=2)
 
 
-@pytest.mark.parametrize("norm", nn.norm_names())
+@pytest.mark.parametrize("norm", [name for name in nn.norm_names() if name != "whiten"])  # eigh needs the host
 def test_every_norm(norm, cuda_device):
     def program(wrap):
         model = network(cuda_device, norm)

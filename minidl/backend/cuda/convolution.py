@@ -1,7 +1,7 @@
 """Convolution and its two gradients on cuDNN 9's legacy API, channels-last. float64 takes the reference."""
 
 import ctypes
-import functools
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cupy
@@ -9,8 +9,17 @@ import numpy as np
 
 from minidl.backend import precision
 from minidl.backend.cuda.launch import supported
-from minidl.backend.cuda.layout import channels_last, laid_out, new
-from minidl.backend.cuda.libraries import DATA_TYPES, call, create, current_stream, one_and_zero, why_no_cudnn
+from minidl.backend.cuda.layout import channels_last, has_order, laid_out, new
+from minidl.backend.cuda.libraries import (
+    DATA_TYPES,
+    call,
+    create,
+    current_stream,
+    one_and_zero,
+    per_thread,
+    why_no_cudnn,
+)
+from minidl.backend.cuda.pooling import Backward
 from minidl.backend.device import Array
 from minidl.backend.replay import current_graph
 from minidl.backend.seam import fast
@@ -41,7 +50,7 @@ class _Plan(NamedTuple):
     workspace_bytes: int
 
 
-@functools.cache
+@per_thread
 def _session() -> tuple[ctypes.c_void_p, dict[Any, _Plan]]:
     """The handle, and the plans made so far."""
     return create("cudnnCreate"), {}
@@ -70,23 +79,34 @@ def _plan(direction: str, a: Array, b: Array, out: Array, window: Any, groups: i
 
     candidates, found = (_Candidate * 16)(), ctypes.c_int()
     results = len(candidates), ctypes.pointer(found), candidates
-    room = min(_LARGEST_WORKSPACE, cupy.cuda.runtime.memGetInfo()[0] // 2)
+    room = _room_for_workspace()
     if current_graph():
         call(f"cudnnGetConvolution{direction}Algorithm_v7", handle, *descriptors, *results)
     else:
-        scratch = cupy.empty(room, np.uint8)
-        operands = of_a, a, of_b, b, geometry, of_out, out
-        call(f"cudnnFindConvolution{direction}AlgorithmEx", handle, *operands, *results, scratch, ctypes.c_size_t(room))
-    best = next((c for c in candidates[: found.value] if c.status == 0 and c.memory <= room), None)
-    if best is None:
-        raise RuntimeError(
-            f"cuDNN has no algorithm for this convolution ({direction} of {a.shape} and {b.shape}) in the free memory. "
-            "Use a smaller batch, or set MINIDL_KERNELS=reference."
+        scratch = cupy.cuda.Memory(room)  # not from the pool, which would cut small arrays out of it and keep it all
+        operands, workspace = (of_a, a, of_b, b, geometry, of_out, out), ctypes.c_void_p(scratch.ptr)
+        call(
+            f"cudnnFindConvolution{direction}AlgorithmEx", handle, *operands, *results, workspace, ctypes.c_size_t(room)
         )
-    call("cudnnSetConvolutionMathType", geometry, _FMA_MATH if exact else best.math_type)  # the default allows TF32
-    needed = ctypes.c_size_t()
-    call(f"cudnnGetConvolution{direction}WorkspaceSize", handle, *descriptors, best.algorithm, ctypes.pointer(needed))
-    return _Plan(descriptors, best.algorithm, max(needed.value, best.memory))
+
+    usable = [each for each in candidates[: found.value] if each.status == 0 and each.memory <= room]
+    for best in sorted(usable, key=lambda each: exact and each.math_type != _FMA_MATH):  # others may have used TF32
+        call("cudnnSetConvolutionMathType", geometry, _FMA_MATH if exact else best.math_type)
+        with suppress(RuntimeError):  # the algorithm may not exist for this kind of arithmetic
+            size = ctypes.pointer(needed := ctypes.c_size_t())
+            call(f"cudnnGetConvolution{direction}WorkspaceSize", handle, *descriptors, best.algorithm, size)
+            return _Plan(descriptors, best.algorithm, max(needed.value, best.memory))
+    raise RuntimeError(
+        f"cuDNN has no algorithm for this convolution ({direction} of {a.shape} and {b.shape}) in the free memory. "
+        "Use a smaller batch, or set MINIDL_KERNELS=reference."
+    )
+
+
+def _room_for_workspace() -> int:
+    free_bytes = cupy.cuda.runtime.memGetInfo
+    if free_bytes()[0] < 2 * _LARGEST_WORKSPACE and not current_graph():
+        cupy.get_default_memory_pool().free_all_blocks()  # the driver counts what the pool keeps for reuse as taken
+    return min(_LARGEST_WORKSPACE, free_bytes()[0] // 2)
 
 
 def _convolve(direction: str, a: Array, b: Array, shape: tuple[int, ...], window: Any, groups: int) -> Array:
@@ -133,6 +153,16 @@ def conv2d_weight_gradient(x: Array, g: Array, *, window: Any, groups: int) -> A
     return _convolve("BackwardFilter", x, g, (g.shape[1], x.shape[1] // groups, *window.size), window, groups)
 
 
+def _needs_arranging(w: Array, *, dtype: np.dtype) -> bool:
+    return supported(w) and w.ndim == 4 and dtype != np.float64 and not (w.dtype == dtype and has_order(w, _ORDER))
+
+
+def as_filters(w: Array, *, dtype: np.dtype) -> tuple[Array, Backward]:
+    """One copy does both the cast and the new order, and so does one for the gradient."""
+    return laid_out(w, _ORDER, dtype), lambda dy, wanted: [dy.astype(w.dtype, order="C")]
+
+
 if not why_no_cudnn():
+    fast("as_filters", "cuda", _needs_arranging)(as_filters)
     for _function in (conv2d, conv2d_input_gradient, conv2d_weight_gradient):
         fast(_function.__name__, "cuda", _accepts)(_function)

@@ -73,3 +73,11 @@ def sum_over(x: Array, *, axes: tuple[int, ...]) -> Array:
 def fill_uniform(draws: Array, *, key: Any) -> None:
     keys = (key, np.uint64(0)) if isinstance(key, cupy.ndarray) else (None, key)
     program("elementwise", draws.dtype)("uniform", blocks_for(draws.size), THREADS, *keys, draws.size, draws)
+
+
+@fast("scatter", "cuda", lambda x, *, index, shape: x.dtype.kind != "f" and bool(index.arrays))
+def scatter_integers(x: Array, *, index: Any, shape: tuple[int, ...]) -> Array:
+    """CuPy's add.at lacks the narrow integers, and in 14.0 also int64. Unsigned sums have the same bits."""
+    y = cupy.zeros(shape, np.uint64)
+    cupy.add.at(y[index.basic], index.arrays, x.astype(np.int64).view(np.uint64))
+    return y.view(np.int64).astype(x.dtype)

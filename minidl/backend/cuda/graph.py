@@ -1,6 +1,7 @@
 """A CUDA graph, with the memory that it works in and the numbers that change between its launches."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,29 +12,63 @@ from minidl.backend.device import Array, explain_full_memory
 from minidl.backend.replay import recording_graph
 
 
+def _on_stream(allocate: Callable[[int], Any], stream: Any) -> Callable[[int], Any]:
+    """CuPy's pool reuses memory only on the stream that it was taken on."""
+
+    def allocator(size: int) -> Any:
+        with stream:
+            return allocate(size)
+
+    return allocator
+
+
+def _pointer(address: int, size: int, owner: Any) -> Any:
+    memory = cupy.cuda.UnownedMemory(address, size, owner, cupy.cuda.runtime.getDevice())
+    return cupy.cuda.MemoryPointer(memory, 0)
+
+
 class Graph:
     def __init__(self) -> None:
         self.after_launch: list[Callable[[], Any]] = []
+        self.may_postpone = False  # whether nothing in the step looks at running statistics once they have moved
         self._graph: Any = None
         self._blocks: list[Any] = []  # all memory that the graph's temporaries use; nobody else may have it
-        self._allocate_outside = cupy.cuda.get_allocator()
+        self._addresses: set[int] = set()  # of those temporaries
+        self._allocate_outside = _on_stream(cupy.cuda.get_allocator(), cupy.cuda.get_current_stream())
+        self._postponed: dict[Callable[[list[Any]], None], list[Any]] = defaultdict(list)
         self._unset: list[tuple[Array, Any]] = []
         self._live: list[tuple[Array, Callable[[], Any]]] = []
         self._uploaded: dict[int, Any] = {}
 
+    def _private_allocator(self) -> Callable[[int], Any]:
+        """A pool in blocks that return to CuPy's own once the graph, and every array made in it, has gone.
+
+        CuPy never frees a dead pool's memory. So this pool only borrows its blocks, and each array owns them instead.
+        """
+        blocks, addresses, allocate_outside = self._blocks, self._addresses, self._allocate_outside
+
+        def new_block(size: int) -> Any:
+            blocks.append(allocate_outside(size))
+            return _pointer(blocks[-1].ptr, size, owner=None)
+
+        def allocate(size: int) -> Any:
+            chunk = pool.malloc(size)
+            addresses.add(chunk.ptr)
+            return _pointer(chunk.ptr, size, owner=(chunk, blocks))
+
+        pool = cupy.cuda.MemoryPool(new_block)
+        return allocate
+
+    def owns(self, array: Array) -> bool:
+        """Whether the array's memory was allocated in the recording."""
+        return array.data.mem.ptr in self._addresses
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Inside this block GPU work is recorded, and not run."""
-        cupy.get_default_memory_pool().free_all_blocks()  # the plain call's temporaries would double the need
-        blocks = self._blocks
-
-        def new_block(size: int) -> Any:
-            blocks.append(cupy.cuda.Memory(size))
-            return cupy.cuda.MemoryPointer(blocks[-1], 0)
-
-        pool = cupy.cuda.MemoryPool(new_block)
+        cupy.get_default_memory_pool().free_all_blocks()  # now, since freeing would spoil the recording
         stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot record
-        with stream, cupy.cuda.using_allocator(explain_full_memory(pool.malloc)):
+        with stream, cupy.cuda.using_allocator(explain_full_memory(self._private_allocator())):
             stream.begin_capture()
             token = recording_graph.set(self)
             try:
@@ -50,6 +85,15 @@ class Graph:
             finally:
                 recording_graph.reset(token)
             self._graph = stream.end_capture()
+
+    def postpone(self, launch_all: Callable[[list[Any]], None], job: Any) -> None:
+        """Leave a small job for `catch_up`, which starts all of its kind with one `launch_all(jobs)`."""
+        self._postponed[launch_all].append(job)
+
+    def catch_up(self) -> None:
+        while self._postponed:
+            launch_all, jobs = self._postponed.popitem()
+            launch_all(jobs)
 
     def lasting_number(self, value: Any, dtype: Any) -> Array:
         """A 0-d array that starts as `value` and keeps its contents between launches."""

@@ -22,14 +22,23 @@ def memory_order(x: Array) -> tuple[int, ...]:
 
 def new(shape: Sequence[int], dtype: np.dtype, order: Sequence[int]) -> Array:
     """An array for a kernel to fill."""
-    memory = cupy.empty([shape[axis] for axis in order], dtype)
-    return memory.transpose([order.index(axis) for axis in range(len(order))])
+    return shaped(cupy.empty([shape[axis] for axis in order], dtype), shape, order)
+
+
+def shaped(memory: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
+    """Row-major `memory`, seen as an array of this shape and order."""
+    return memory.reshape([shape[axis] for axis in order]).transpose([order.index(axis) for axis in range(len(order))])
+
+
+def has_order(x: Array, order: Sequence[int]) -> bool:
+    """Whether x lies in this order without gaps, and is aligned for 16-byte loads."""
+    return x.transpose(order).flags.c_contiguous and x.data.ptr % 16 == 0
 
 
 def laid_out(x: Array, order: Sequence[int], dtype: np.dtype | None = None) -> Array:
-    """x without gaps, in this order and dtype, and aligned for 16-byte loads. It is copied only if need be."""
+    """x in this order and dtype. It is copied only if need be."""
     dtype = x.dtype if dtype is None else dtype
-    if x.dtype == dtype and x.transpose(order).flags.c_contiguous and x.data.ptr % 16 == 0:
+    if x.dtype == dtype and has_order(x, order):
         return x
     copy = new(x.shape, dtype, order)
     copy.transpose(order)[...] = x.transpose(order)  # CuPy's threads follow the axes, so the writes are in sequence

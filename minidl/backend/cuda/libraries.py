@@ -2,36 +2,77 @@
 
 import ctypes
 import functools
-from typing import Any
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
+
+Session = TypeVar("Session")
 
 DATA_TYPES = {np.dtype("float32"): 0, np.dtype("float64"): 1, np.dtype("float16"): 2}  # the same in both libraries
 _EXPLAINERS = {"cublas": "cublasGetStatusString", "cudnn": "cudnnGetErrorString"}
 
 
 @functools.cache
-def _open(name: str) -> Any:
+def _path(name: str) -> Path:
     from cuda.pathfinder import load_nvidia_dynamic_lib  # looks in NVIDIA's wheels, conda and the system
 
-    return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+    return Path(load_nvidia_dynamic_lib(name).abs_path)
+
+
+@functools.cache
+def _open(name: str) -> Any:
+    path = _path(name)
+    if name == "cudnn":  # it is only a front for these, and ends the process on finding one of them missing
+        for part in ("graph", "ops", "cnn"):
+            ctypes.CDLL(str(path.with_name(path.name.replace("cudnn", f"cudnn_{part}"))))
+    library = ctypes.CDLL(str(path))
+    needed, offered = (
+        getattr(library, f"{name}GetCudartVersion")() // 1000,
+        cupy.cuda.runtime.driverGetVersion() // 1000,
+    )
+    if needed > offered:  # with wheels for two versions of CUDA installed, the newer one is found
+        raise RuntimeError(f"{path} is for CUDA {needed}, but the driver has CUDA {offered}; uninstall that copy")
+    return library
+
+
+def _why_unusable(name: str, load: Callable[[str], Any] | None = None) -> str | None:
+    try:
+        (load or _open)(name)
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        return f"unusable ({reason}). It comes with the extra cuda12 or cuda13"
+    return None
 
 
 @functools.cache
 def why_no_cudnn() -> str | None:
     """Load cuDNN 9, or say why that fails."""
-    try:
-        _open("cudnn")
-    except (ImportError, OSError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
-        return f"missing, so convolutions are slow; it comes with the extra cuda12 or cuda13 ({reason})"
-    return None
+    reason = _why_unusable("cudnn")
+    return reason and f"{reason}, and convolutions are slow without it"
 
 
-def cudnn_version() -> str:
+def describe() -> dict[str, str]:
+    """Where each library was loaded from, or why it cannot be."""
+    return {
+        "cuDNN": why_no_cudnn() or f"{_cudnn_version()}, {_path('cudnn')}",
+        "cuBLAS": _why_unusable("cublas") or str(_path("cublas")),
+        "NVRTC": _why_unusable("nvrtc", _path) or str(_path("nvrtc")),
+    }
+
+
+def _cudnn_version() -> str:
     number = _open("cudnn").cudnnGetVersion()
     return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def per_thread(make: Callable[[], Session]) -> Callable[[], Session]:
+    """Keep one result for each thread and GPU. A handle belongs to one GPU, and holds its caller's stream."""
+    cached = functools.cache(lambda thread, device: make())
+    return lambda: cached(threading.get_ident(), cupy.cuda.runtime.getDevice())
 
 
 def call(function: str, *arguments: Any) -> None:

@@ -12,16 +12,10 @@ struct Norm {
 
 constexpr int CELLS = POOL * POOL;
 
-// `sums` has shape (outer, chunks, 2, channels).
-__device__ void store_sums(double (&first)[V], double (&second)[V], const Tiling& t, const Place& p, double* sums) {
-  reduce(first, t.columns);
-  reduce(second, t.columns);
-  if (!p.writes_sums) return;
-  double* own = sums + (Index(p.outer) * t.chunks + p.chunk) * 2 * t.channels + p.pack * V;
-  EACH {
-    own[k] = first[k];
-    own[t.channels + k] = second[k];
-  }
+// Where a block's sums for this thread's channels go. `sums` has shape (outer, chunks, 2, channels).
+// Only these are double, since most cards do that at 1/32 of the speed or less.
+__device__ double* own_sums(double* sums, const Tiling& t, const Place& p) {
+  return sums + (Index(p.outer) * t.chunks + p.chunk) * 2 * t.channels + p.pack * V;
 }
 
 // Adds up `sums` over a run of (outer, chunk) pairs and a run of channels, times `weight` if there is one.
@@ -61,13 +55,30 @@ KERNEL moments(const Pack* x, Tiling t, int group_width, int center, double* sum
       squares[k] += offset * offset;
     }
   }
-  double first[V], second[V];
-  EACH {
-    double shift = center && count ? own_pivot[k] - pivot((const T*)x, t, p.outer, p.pack * V + k, group_width) : 0;
-    first[k] = sum[k] + count * shift;
-    second[k] = center ? squares[k] + shift * (sum[k] + first[k]) : squares[k];
+
+  // The block's threads move their sums to one pivot near their common mean, and add them up.
+  Real common[V] = {}, counts[1] = {Real(count)};
+  reduce(counts, t.columns);
+  if (center) {
+    Pack corner = x[p.inside ? p.at(p.chunk * (blockDim.x / t.columns), t.rows) : 0];
+    EACH common[k] = count ? sum[k] + count * (own_pivot[k] - Real(corner.v[k])) : 0;
+    reduce(common, t.columns);
+    if (count) EACH {
+      common[k] = Real(corner.v[k]) + common[k] / counts[0];
+      Real shift = own_pivot[k] - common[k], moved = sum[k] + count * shift;
+      squares[k] += shift * (sum[k] + moved);
+      sum[k] = moved;
+    }
+    reduce(sum, t.columns);
   }
-  store_sums(first, second, t, p, sums);
+  reduce(squares, t.columns);
+  if (!p.writes_sums) return;
+  double* own = own_sums(sums, t, p);
+  EACH {
+    double shift = center ? common[k] - pivot((const T*)x, t, p.outer, p.pack * V + k, group_width) : 0;
+    own[k] = sum[k] + counts[0] * shift;
+    own[t.channels + k] = center ? squares[k] + shift * (sum[k] + own[k]) : squares[k];
+  }
 }
 
 // A block for each statistic. `kept` has three rows (mean, residue, var); the other two outputs are the caller's.
@@ -170,12 +181,14 @@ KERNEL gradient_sums(const Pack* x, const Pack* dy, Norm n, Tiling t, double* su
       products[k] += g * winner.centered;
     }
   }
-  double first[V], second[V];
+  reduce(sum, t.columns);
+  reduce(products, t.columns);
+  if (!p.writes_sums) return;
+  double* own = own_sums(sums, t, p);
   EACH {
-    first[k] = sum[k];
-    second[k] = products[k] * c.inverse_std[k];
+    own[k] = sum[k];
+    own[t.channels + k] = products[k] * c.inverse_std[k];
   }
-  store_sums(first, second, t, p, sums);
 }
 
 // A block for each statistic writes sum(weight g) * mean_factor and sum(weight g xhat) * var_factor to the two rows of

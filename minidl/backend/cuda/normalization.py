@@ -9,8 +9,9 @@ import numpy as np
 
 from minidl.backend.cuda import pooling
 from minidl.backend.cuda.launch import c_struct, pack_width, program, real_type, supported, threads_for, tiling
-from minidl.backend.cuda.layout import laid_out, new, padded_shape
+from minidl.backend.cuda.layout import laid_out, new, padded_shape, shaped
 from minidl.backend.cuda.pooling import Backward
+from minidl.backend.cuda.row_norm import normalize_rows
 from minidl.backend.device import Array
 from minidl.backend.seam import fast
 
@@ -85,8 +86,11 @@ class _Norm:
         self.argument = c_struct("5Pd3q", *vectors, eps, self.group_width, x.shape[-1], bool(relu))
         y = new([*x.shape[:-2], *(length // self.pool for length in x.shape[-2:])], x.dtype, self.order)
         self.launch("forward", tiles.blocks, tiles.threads, x, self.argument, tiles.argument, y)
+        return self.pooled(y)
+
+    def pooled(self, y: Array) -> Array:
         if self.pools_afterwards:
-            y, self.pool_backward = pooling.pool(y, [n // 2 for n in x.shape[-2:]], _HALVING, largest=True)
+            y, self.pool_backward = pooling.pool(y, [n // 2 for n in y.shape[-2:]], _HALVING, largest=True)
         return y
 
     def upstream(self, dy: Array) -> Array:
@@ -136,6 +140,8 @@ def normalize(
     pool: bool = False,
 ) -> tuple[tuple[Array, Array, Array], Backward]:
     norm = _Norm(x, axes, _channel_axes(x, (weight, bias), axes), pool)
+    if norm.rows == 1:  # the sums over rows would take more memory than x
+        return _by_rows(norm, weight, bias, eps=eps, center=center, correction=correction, relu=relu)
     kept, mean, var = norm.measure(center, correction)
     y = norm.forward([kept[0], kept[1], kept[2], norm.arranged(weight), norm.arranged(bias)], eps, relu)
     count = norm.rows * norm.group_width
@@ -147,6 +153,23 @@ def normalize(
         return _shaped_like([dx, dweight, dbias], [x, weight, bias], wanted)
 
     return (y, mean, var), backward
+
+
+def _by_rows(
+    norm: _Norm, weight: Array | None, bias: Array | None, **settings: Any
+) -> tuple[tuple[Array, Array, Array], Backward]:
+    x, order = norm.x, norm.order
+    rows = x.transpose(order).reshape(norm.outer, -1, norm.group_width)
+    y, mean, var, row_backward = normalize_rows(rows, norm.arranged(weight), norm.arranged(bias), **settings)
+
+    def backward(dy: Array, wanted: Sequence[bool]) -> list[Array | None]:
+        found = row_backward(norm.upstream(dy).transpose(order), wanted[0], any(wanted[1:]))
+        shapes = x.shape, norm.channel_shape, norm.channel_shape
+        gradients = [g if g is None else shaped(g, shape, order) for g, shape in zip(found, shapes, strict=True)]
+        return _shaped_like(gradients, [x, weight, bias], wanted)
+
+    mean, var = (shaped(each, norm.statistics_shape, order) for each in (mean, var))
+    return (norm.pooled(shaped(y, x.shape, order)), mean, var), backward
 
 
 @fast("apply_statistics", "cuda", _accepts)

@@ -1,14 +1,13 @@
 """Matrix products on cuBLAS, in a form that a graph can record."""
 
 import ctypes
-import functools
 import math
 from typing import Any
 
 import cupy
 import numpy as np
 
-from minidl.backend.cuda.libraries import DATA_TYPES, call, create, current_stream, one_and_zero
+from minidl.backend.cuda.libraries import DATA_TYPES, call, create, current_stream, one_and_zero, per_thread
 from minidl.backend.device import Array
 from minidl.backend.replay import current_graph
 from minidl.backend.seam import fast
@@ -18,7 +17,7 @@ _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 _WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for its largest GPUs
 
 
-@functools.cache
+@per_thread
 def _session() -> tuple[ctypes.c_void_p, Array]:
     """The handle, and a workspace of ours, without which cuBLAS would allocate inside a graph."""
     handle = create("cublasCreate_v2")

@@ -22,6 +22,7 @@ _STORED = {np.dtype(name): c for name, c in [("f2", "Half"), ("f4", "float"), ("
 DTYPES = frozenset(_STORED)
 OPTIONS = ("--std=c++17", "--fmad=false")  # the backward pass computes values again, and must get the same bits
 _ENOUGH_THREADS, _MOST_SHARES, _LEAST_TERMS = 2**17, 1024, 8
+_FEW_TERMS = 64  # a thread's longer sum is carried in float64, which most cards do at 1/32 of the speed or less
 _STARTS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "less_equal": "<="}
 _SYMBOLS |= {"equal": "==", "not_equal": "!=", "bitwise_and": "&&", "bitwise_or": "||", "bitwise_xor": "!="}
@@ -116,7 +117,10 @@ def _definition(nest: Nest, shares: int) -> str:
     own, share = (f"n % {span}u", f"n / {span}u") if is_last_kept else (f"n / {shares}u", f"n % {shares}u")
     lines = [f"if (thread_number() >= {span * shares}) return;", "unsigned n = thread_number();"]
     lines += [f"unsigned own = {own}, share = {share};", *counters("own", True)]
-    lines += [f"double {name} = {_literal(_STARTS[r.combine or ''], 'double')};" for name, r in reductions.items()]
+    for name, result in reductions.items():
+        is_long_sum = result.combine == "sum" and terms > _FEW_TERMS * shares
+        c_type = "double" if is_long_sum or nest.steps[result.step].dtype == np.float64 else "float"
+        lines.append(f"{c_type} {name} = {_literal(_STARTS[result.combine or ''], c_type)};")
     lines += [f"for (unsigned term = share; term < {terms}u; term += {shares}u) {{", *counters("term", False)]
     for i, step in enumerate(nest.steps):
         lines.append(f"{_computed(step.dtype)} v{i} = {_expression(step, names)};")

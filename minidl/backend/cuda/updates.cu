@@ -1,10 +1,10 @@
 // In-place updates: optimizers, loss scaling and running statistics. T is float or double.
 
-constexpr int TENSORS = 64, PER_BLOCK = 1024;  // updates.py has the same numbers
+constexpr int TENSORS = 80, PER_BLOCK = 1024, NORMS = 60;  // updates.py has the same numbers
 
 // Many parameters for one launch. It is passed by value, so that a graph records it, and must stay under 4 KiB.
 struct Table {
-  Index size[TENSORS], end_block[TENSORS];
+  unsigned size[TENSORS], end_block[TENSORS];
   T *grad[TENSORS], *weight[TENSORS], *mean[TENSORS], *square[TENSORS];
   float* step[TENSORS];
 };
@@ -81,18 +81,37 @@ KERNEL unscale(Table table, const float* scale, bool* overflowed) {
   }
 }
 
-// One block. A negative momentum weighs all batches alike; a batch with inf or NaN is skipped.
-KERNEL update_running(T* running_mean, T* running_var, Index* batches, const T* mean, const T* var, int size,
-                      double momentum, double var_scale) {
-  Index count = batches ? *batches + 1 : 1;
+// One thread: what optim/scaler.py does at the end of a step.
+KERNEL adjust_scale(const bool* overflowed, T* scale, Index* good_steps, double growth, double backoff,
+                    Index interval) {
+  Index count = *overflowed ? 0 : *good_steps + 1;
+  T grown = *scale * T(growth);
+  if (*overflowed) *scale *= T(backoff);
+  else if (count >= interval && isfinite(grown)) *scale = grown;
+  *good_steps = count >= interval ? 0 : count;
+}
+
+struct Running {
+  T *running_mean, *running_var;
+  Index* batches;  // or null
+  const T *mean, *var;
+  Index size;
+  double momentum, var_scale;  // a negative momentum weighs all batches alike
+};
+struct Norms { Running each[NORMS]; };
+
+// A block for each norm. A batch with inf or NaN is skipped.
+KERNEL update_running(Norms norms) {
+  Running r = norms.each[blockIdx.x];
+  Index count = r.batches ? *r.batches + 1 : 1;
   float spoiled[1] = {};
-  for (int i = threadIdx.x; i < size; i += blockDim.x) spoiled[0] += !isfinite(mean[i]) || !isfinite(var[i]);
+  for (int i = threadIdx.x; i < r.size; i += blockDim.x) spoiled[0] += !isfinite(r.mean[i]) || !isfinite(r.var[i]);
   reduce(spoiled);
   if (spoiled[0]) return;
-  if (batches && threadIdx.x == 0) *batches = count;
-  T rate = momentum < 0 ? 1.0 / count : momentum;
-  for (int i = threadIdx.x; i < size; i += blockDim.x) {
-    running_mean[i] += rate * (mean[i] - running_mean[i]);
-    running_var[i] += rate * (var[i] * T(var_scale) - running_var[i]);
+  if (r.batches && threadIdx.x == 0) *r.batches = count;
+  T rate = r.momentum < 0 ? 1.0 / count : r.momentum;
+  for (int i = threadIdx.x; i < r.size; i += blockDim.x) {
+    r.running_mean[i] += rate * (r.mean[i] - r.running_mean[i]);
+    r.running_var[i] += rate * (r.var[i] * T(r.var_scale) - r.running_var[i]);
   }
 }

@@ -9,9 +9,10 @@ import numpy as np
 
 from minidl.backend.cuda.launch import THREADS, blocks_for, c_struct, program, supported, threads_for
 from minidl.backend.device import Array
+from minidl.backend.replay import current_graph
 from minidl.backend.seam import fast
 
-_TENSORS, _PER_BLOCK, _POINTER_COLUMNS = 64, 1024, 5
+_TENSORS, _PER_BLOCK, _NORMS, _POINTER_COLUMNS = 80, 1024, 60, 5
 
 
 def _writable(*arrays: Array) -> bool:
@@ -34,10 +35,15 @@ def _tables(*columns: list[Array]) -> Iterator[tuple[int, int, np.ndarray]]:
         parts = [column[start : start + _TENSORS] for column in columns]
         sizes = [array.size for array in parts[0]]
         ends = list(itertools.accumulate(blocks_for(size, _PER_BLOCK) for size in sizes))
-        table = np.zeros((2 + _POINTER_COLUMNS, _TENSORS), np.uint64)
-        for row, values in enumerate([sizes, ends, *([array.data.ptr for array in part] for part in parts)]):
-            table[row, : len(values)] = values
-        yield len(sizes), ends[-1], table.ravel().view(f"V{table.nbytes}")
+        counts, addresses = np.zeros((2, _TENSORS), np.uint32), np.zeros((_POINTER_COLUMNS, _TENSORS), np.uint64)
+        counts[:, : len(sizes)] = sizes, ends
+        for row, part in zip(addresses, parts, strict=False):
+            row[: len(part)] = [array.data.ptr for array in part]
+        yield (
+            len(sizes),
+            ends[-1],
+            c_struct(f"{counts.nbytes}s{addresses.nbytes}s", counts.tobytes(), addresses.tobytes()),
+        )
 
 
 def _setting(value: Any) -> np.ndarray:
@@ -98,6 +104,16 @@ def unscale(grads: list[Array], scale: Array) -> Array:
     return overflowed
 
 
+def _can_adjust(overflowed: Array, scale: Array, good_steps: Array, **_: Any) -> bool:
+    return _writable(scale) and good_steps.dtype == np.int64
+
+
+@fast("adjust_scale", "cuda", _can_adjust)
+def adjust_scale(*arrays: Array, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
+    settings = float(growth_factor), float(backoff_factor), np.int64(min(growth_interval, 2**62))
+    program("updates", arrays[1].dtype)("adjust_scale", 1, 1, *arrays, *settings)
+
+
 def _can_track(running_mean: Array, running_var: Array, batches: Array | None, *batch: Array, **settings: Any) -> bool:
     return (
         _writable(running_mean, running_var, *batch)
@@ -109,5 +125,19 @@ def _can_track(running_mean: Array, running_var: Array, batches: Array | None, *
 
 @fast("update_running", "cuda", _can_track)
 def update_running(*arrays: Any, momentum: float | None, var_scale: float) -> None:
-    size, rate = arrays[0].size, -1.0 if momentum is None else float(momentum)
-    program("updates", arrays[0].dtype)("update_running", 1, threads_for(size), *arrays, size, rate, float(var_scale))
+    job = *arrays, arrays[0].size, -1.0 if momentum is None else momentum, var_scale
+    if (graph := current_graph()) and graph.may_postpone:
+        graph.postpone(_update_all_running, job)
+    else:
+        _update_all_running([job])
+
+
+def _update_all_running(jobs: list[tuple[Any, ...]]) -> None:
+    """Each job has the fields of a Running."""
+    for dtype, group in itertools.groupby(jobs, lambda job: job[0].dtype):
+        alike = list(group)
+        for start in range(0, len(alike), _NORMS):
+            part = alike[start : start + _NORMS]
+            norms = c_struct("5Pq2d" * len(part) + "64x" * (_NORMS - len(part)), *itertools.chain(*part))
+            threads = threads_for(max(job[0].size for job in part))
+            program("updates", dtype)("update_running", len(part), threads, norms)

@@ -127,6 +127,7 @@ FUNCTIONS = {
     "cublasGemmEx": _gemm_ex,
     "cublasGemmStridedBatchedEx": _gemm_strided_batched_ex,
     "cudnnGetVersion": lambda: 91900,
+    "cudnnGetCudartVersion": lambda: 12090,
     "cudnnCreate": _create,
     "cudnnSetStream": _set_stream,
     "cudnnCreateTensorDescriptor": _create,

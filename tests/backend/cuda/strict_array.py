@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-state = SimpleNamespace(recording=None, allocator=None, private_pool=False)
+state = SimpleNamespace(recording=None, allocator=None)
 
 
 class CUDARuntimeError(RuntimeError):
@@ -50,7 +50,7 @@ def unwrap(value):
 
 def _inputs(values):
     for value in values:
-        if isinstance(value, np.ndarray):
+        if isinstance(value, ndarray):
             yield value
         elif type(value) in (list, tuple):
             yield from _inputs(value)
@@ -61,6 +61,7 @@ def compute(function, args, options, order="C"):
     if "where" in options:
         raise TypeError("Wrong arguments {'where': ...}")
     out = options.pop("out", None)
+    inputs = list(_inputs(args))
     args, options = unwrap(args), {name: unwrap(value) for name, value in options.items()}
     if out is not None:
         target = unwrap(out)
@@ -71,15 +72,16 @@ def compute(function, args, options, order="C"):
 
     def adopt(result, pick):
         result = np.asarray(result)
-        if any(result is given or np.may_share_memory(result, given) for given in _inputs(args)):
-            return ndarray(result, next(given for given in _inputs(args)))
-        state.allocator(result.nbytes)
+        for given in inputs:
+            if result is given._memory or np.may_share_memory(result, given._memory):
+                return ndarray(result, given._pointer, given if given.base is None else given.base)
+        pointer = state.allocator(result.nbytes)
         memory = np.array(result, order=order)
         if state.recording is not None:
             if memory.dtype.kind == "f":
                 poison(memory)
             enqueue(lambda: np.copyto(memory, pick(function(*args, **options))))
-        return ndarray(memory)
+        return ndarray(memory, pointer)
 
     if isinstance(results, tuple | list):
         return type(results)(adopt(result, operator.itemgetter(i)) for i, result in enumerate(results))
@@ -132,8 +134,8 @@ class ndarray:
     __hash__ = None
     __array_priority__ = 100
 
-    def __init__(self, memory, base=None):
-        self._memory, self.base = memory, base
+    def __init__(self, memory, pointer, base=None):
+        self._memory, self._pointer, self.base = memory, pointer, base
 
     shape = property(lambda self: self._memory.shape)
     strides = property(lambda self: self._memory.strides)
@@ -154,7 +156,7 @@ class ndarray:
     def data(self):
         if state.recording is not None:  # a real graph's pool keeps the memory behind an address
             state.recording.append(lambda memory=self._memory: None)
-        return SimpleNamespace(ptr=self._memory.ctypes.data)
+        return SimpleNamespace(ptr=self._memory.ctypes.data, mem=self._pointer)
 
     def get(self):
         copy_with_host()
@@ -230,8 +232,7 @@ def upload(host):
     host = np.asarray(host)
     if host.dtype.kind not in "fiubc":
         raise ValueError(f"Unsupported dtype {host.dtype}")
-    state.allocator(host.nbytes)
-    return ndarray(np.array(host, order="K"))
+    return ndarray(np.array(host, order="K"), state.allocator(host.nbytes))
 
 
 def _method(name):

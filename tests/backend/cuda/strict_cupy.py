@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import itertools
 import math
 import sys
 from contextlib import contextmanager, nullcontext
@@ -59,11 +60,11 @@ def _joining(function):
 
 
 def _uninitialized(memory):
-    state.allocator(memory.nbytes)
+    pointer = state.allocator(memory.nbytes)
     poison(memory)
-    if state.private_pool:  # other temporaries of the graph use this memory too
+    if hasattr(pointer, "owner"):  # other temporaries of the graph use this memory too
         enqueue(lambda: poison(memory))
-    return ndarray(memory)
+    return ndarray(memory, pointer)
 
 
 def _full(shape, fill_value, dtype=None):
@@ -128,15 +129,17 @@ class Stream:
 
 
 class MemoryPool:
-    limit = 2**32
+    """It only numbers the allocations. What becomes of real memory is tested with real CuPy, in on_mock.py."""
+
+    limit, numbers = 2**32, itertools.count(1)
 
     def __init__(self, allocator=None):
-        self.allocator = allocator
+        pass
 
     def malloc(self, size):
         if size > MemoryPool.limit:
             raise MemoryError(f"Out of memory allocating {size:,} bytes")
-        return self.allocator and self.allocator(size)
+        return SimpleNamespace(ptr=next(MemoryPool.numbers))
 
     def free_all_blocks(self):
         pass
@@ -144,16 +147,15 @@ class MemoryPool:
 
 @contextmanager
 def _using_allocator(allocator):
-    outer = state.allocator, state.private_pool
-    state.allocator, state.private_pool = allocator, allocator is not state.global_allocator
+    outer, state.allocator = state.allocator, allocator
     try:
         yield
     finally:
-        state.allocator, state.private_pool = outer
+        state.allocator = outer
 
 
 def _set_allocator(allocator):
-    state.allocator = state.global_allocator = allocator
+    state.allocator = allocator
 
 
 cupy.RawModule = emulator.RawModule
@@ -161,7 +163,8 @@ cupy.get_default_memory_pool = MemoryPool
 cupy.cuda = SimpleNamespace(
     Stream=Stream,
     get_current_stream=lambda: state.stream,
-    Memory=lambda size: size,
+    Memory=MemoryPool().malloc,
+    UnownedMemory=lambda ptr, size, owner, device_id: SimpleNamespace(ptr=ptr, owner=owner),
     MemoryPointer=lambda memory, offset: memory,
     MemoryPool=MemoryPool,
     using_allocator=_using_allocator,
@@ -169,6 +172,7 @@ cupy.cuda = SimpleNamespace(
     get_allocator=lambda: state.allocator,
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,
+        driverGetVersion=lambda: 12090,
         getDevice=lambda: 0,
         getDeviceProperties=lambda number: {"name": b"Stand-in"},
         memGetInfo=lambda: (2**12, 2**32),
@@ -212,7 +216,8 @@ def load_kernels(open_library=fake_libraries.open_library):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cuda.pathfinder", pathfinder)
         patch.setattr(ctypes, "CDLL", open_library)
-        importlib.import_module("minidl.backend.cuda.libraries")._open = open_library
+        libraries = importlib.import_module("minidl.backend.cuda.libraries")
+        libraries._open, libraries._path = open_library, lambda name: name
     for key, offers in list(seam._offers.items()):
         on_libraries = offers[0][1].__module__.endswith(("products", "convolution"))
         if key[1] == "cuda" and not on_libraries and not emulator.is_available():
@@ -240,7 +245,7 @@ def _swap():
 @contextmanager
 def installed():
     """Inside this block the device "cuda" is the stand-in. Nothing of it is left afterwards."""
-    state.recording, state.private_pool, state.stream, Graph.launches = None, False, Stream(), 0
+    state.recording, state.stream, Graph.launches = None, Stream(), 0
     _set_allocator(MemoryPool().malloc)
     tf32 = precision.allow_tf32
     _swap()

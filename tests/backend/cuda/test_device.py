@@ -50,7 +50,7 @@ def test_without_cudnn_a_convolution_still_runs_and_is_captured(standin):
             raise OSError("libcudnn.so.9: cannot open shared object file")
         return fake_libraries.open_library(name)
 
-    assert cuda.describe()["cuDNN"] == "9.19.0" and "conv2d" in seam.fast_kernel_names("cuda")
+    assert cuda.describe()["cuDNN"] == "9.19.0, cudnn" and "conv2d" in seam.fast_kernel_names("cuda")
     try:
         strict_cupy.load_kernels(only_cublas)
         assert "libcudnn.so.9" in cuda.describe()["cuDNN"] and "conv2d" not in seam.fast_kernel_names("cuda")
