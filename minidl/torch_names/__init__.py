@@ -5,8 +5,8 @@
 
 import sys
 
-from minidl.tensor import Tensor
 from minidl.torch_names.importing import PACKAGES, Finder
+from minidl.torch_names.tensors import extend_tensor
 
 __all__ = ["as_torch"]
 
@@ -21,4 +21,4 @@ def as_torch() -> None:
             "that import. In a notebook, restart the kernel first."
         )
     sys.meta_path.insert(0, Finder())
-    Tensor.is_xpu = Tensor.is_mps = Tensor.is_sparse = False  # type: ignore[attr-defined]
+    extend_tensor()

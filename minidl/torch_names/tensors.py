@@ -1,6 +1,16 @@
 """Names for kinds of tensor."""
 
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from minidl.backend.device import CPU, CUDA
+from minidl.ops.creation import tensor, zeros
 from minidl.tensor import Tensor
+from minidl.tensor.core import Size
+
+_DTYPES = {"Half": "f2", "Float": "f4", "Double": "f8", "Byte": "u1", "Int": "i4", "Long": "i8", "Bool": "b1"}
 
 
 class _BFloat16:
@@ -23,3 +33,35 @@ class Variable(metaclass=_AnyTensor):
 
     def __new__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Tensor:  # type: ignore[misc]
         return data.detach().requires_grad_(requires_grad)
+
+
+class _TensorType:
+    """Such as `torch.cuda.LongTensor`: a dtype and a device in one. Call it with values, or with sizes for zeros."""
+
+    def __init__(self, dtype: str, device: str) -> None:
+        self.dtype, self.device = np.dtype(dtype), device
+
+    def __call__(self, *data: Any) -> Tensor:
+        if len(data) == 1 and not isinstance(data[0], int | np.integer | Size):
+            return (data[0] if isinstance(data[0], Tensor) else tensor(data[0], self.dtype)).to(self.device, self.dtype)
+        return zeros(*data or (0,), dtype=self.dtype, device=self.device)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, Tensor) and (value.dtype, value.device) == (self.dtype, self.device)
+
+
+cpu_types, cuda_types = (
+    SimpleNamespace(**{f"{name}Tensor": _TensorType(dtype, device) for name, dtype in _DTYPES.items()})
+    for device in (CPU, CUDA)
+)
+
+
+def extend_tensor() -> None:
+    """Give Tensor the few spellings that only scripts use."""
+    convert = Tensor.type
+
+    def type_(self: Tensor, dtype: Any, non_blocking: bool = False) -> Tensor:
+        return self.to(dtype.device, dtype.dtype) if isinstance(dtype, _TensorType) else convert(self, dtype)
+
+    for name, value in {"type": type_, "is_xpu": False, "is_mps": False, "is_sparse": False}.items():
+        setattr(Tensor, name, value)
