@@ -25,6 +25,7 @@ from minidl.ops.composites import (
     clamp_min,
     cumprod,
     cumsum,
+    div,
     equal,
     index_select,
     is_floating_point,
@@ -43,6 +44,7 @@ from minidl.ops.composites import (
     reciprocal,
     repeat_interleave,
     roll,
+    round,
     std_mean,
     unbind,
     unflatten,
@@ -84,7 +86,6 @@ from minidl.ops.elementwise import (
     clamp,
     cos,
     cosh,
-    div,
     erf,
     exp,
     expm1,
@@ -147,7 +148,6 @@ from minidl.ops.stepwise import (
     lt,
     ne,
     remainder,
-    round,
     sign,
 )
 from minidl.optim import GradScaler

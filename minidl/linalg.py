@@ -103,11 +103,7 @@ def svdvals(A: Tensor) -> Tensor:
 @checked
 def vector_norm(x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """sum(|x|^ord)^(1/ord) along `dim`. The orders inf, -inf and 0 give max |x|, min |x| and the count of nonzeros."""
-    if ord > 0:
-        return reductions.norm(x, ord, dim, keepdim)
-    if ord == 0:
-        return (x != 0).to(x.dtype).sum(dim, keepdim)
-    return x.abs().amin(dim, keepdim) if ord == -math.inf else (x.abs() ** ord).sum(dim, keepdim) ** (1 / ord)
+    return reductions.norm(x, ord, dim, keepdim)
 
 
 @checked

@@ -97,8 +97,10 @@ def conv_transpose2d(
         (length - 1) * step - 2 * margin + gap * (taps - 1) + more + 1
         for length, more, taps, step, margin, gap in zip(input.shape[2:], extra, *window, strict=True)
     ]
-    if min(lengths) < 1 or any(more >= step for more, step in zip(extra, window.stride, strict=True)):
-        raise ValueError(f"output_padding {extra} must be below stride {stride}, and the output size {lengths} above 0")
+    if min(lengths) < 1 or any(extra[i] >= max(window.stride[i], window.dilation[i]) for i in (0, 1)):
+        raise ValueError(f"output_padding {extra} must be below stride or dilation, and the size {lengths} above 0")
+    if any(margins := (0, extra[1] // window.stride[1], 0, extra[0] // window.stride[0])):
+        input = pad(input, margins)  # on so large an output, the window takes more places
     shape = (len(input), weight.shape[1] * groups, *lengths)
     return _add_bias(convolution.conv2d_input_gradient(input, weight, window=window, groups=groups, shape=shape), bias)
 

@@ -1,4 +1,4 @@
-"""A convolution's operands. On a GPU the weight is put in cuDNN's order once, for the forward and backward pass."""
+"""A convolution's operands. On a GPU they are put in cuDNN's order once, for the forward and the backward pass."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,24 @@ from minidl.backend.device import CUDA
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32, product_type
 from minidl.tensor.fusable import fusable
-from minidl.tensor.modes import autocast_mode
+from minidl.tensor.modes import autocast_mode, grad_mode
 from minidl.tensor.primitive import Kind
 
 
 @fusable(Kind.OTHER)
-def _as_filters(weight: Tensor, *, dtype: np.dtype) -> Tensor:
-    return weight.to(dtype)
+def _for_convolution(x: Tensor, *, dtype: np.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+def _prepared(x: Tensor) -> Tensor:
+    narrows = CUDA in autocast_mode.get() and x.dtype == float32
+    return _for_convolution(x, dtype=float16 if narrows else x.dtype)
 
 
 def convolution_operands(name: str, input: Tensor, weight: Tensor) -> Sequence[Tensor]:
-    """As `product_type`."""
+    """As `product_type`. An input that requires grad comes from other kernels, which keep cuDNN's order."""
     if isinstance(weight, Tensor) and weight.device is CUDA:
-        narrows = CUDA in autocast_mode.get() and weight.dtype == float32
-        weight = _as_filters(weight, dtype=float16 if narrows else weight.dtype)
+        weight = _prepared(weight)
+        if isinstance(input, Tensor) and input.device is CUDA and grad_mode.get() and not input.requires_grad:
+            input = _prepared(input)
     return product_type(name, input, weight)

@@ -2,7 +2,7 @@
 
 from minidl.backend.checks import refuse_where
 from minidl.layers.module import Module
-from minidl.layers.value_losses import reduced, refuse_swapped
+from minidl.layers.value_losses import older_flags, reduced, refuse_swapped
 from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape, checked
@@ -10,6 +10,7 @@ from minidl.tensor.fusable import fusable
 from minidl.tensor.primitive import Kind, arrays_of
 
 
+@older_flags
 @checked
 def cross_entropy(
     input: Tensor,
@@ -39,12 +40,15 @@ def cross_entropy(
     )
 
 
+@older_flags
 @checked
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """As `cross_entropy`, but `input` already holds log-probabilities."""
     refuse_swapped(input, target)
+    if input.ndim == 1 and target.ndim == 0:
+        input, target, reduction = input[None], target[None], "sum" if reduction == "none" else reduction
     _check_labels(input, target, weight, ignore_index, reduction)
     return _label_loss(input, target, weight, ignore_index, reduction, smoothing=0)
 
@@ -122,6 +126,7 @@ class CrossEntropyLoss(Module):
 
     weight: Tensor | None
 
+    @older_flags
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -149,6 +154,7 @@ class NLLLoss(Module):
 
     weight: Tensor | None
 
+    @older_flags
     def __init__(self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
         self.register_buffer("weight", weight)
         self.ignore_index, self.reduction = ignore_index, reduction

@@ -1,6 +1,10 @@
 """Losses that compare two tensors of one shape, value by value. `reduction` is "mean", "sum" or "none"."""
 
+import functools
+from typing import Any
+
 from minidl.backend.checks import refuse_where
+from minidl.backend.seam import Function
 from minidl.layers.module import Module
 from minidl.ops.elementwise import softplus, where
 from minidl.tensor import Tensor
@@ -16,6 +20,20 @@ def _paired(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         )
     input, target = float_type(input, target)
     return widened(input), widened(target)
+
+
+def older_flags(loss: Function) -> Function:
+    """Lets a loss take `size_average` and `reduce`, the keywords that PyTorch had before `reduction`."""
+
+    @functools.wraps(loss)
+    def call(*args: Any, size_average: bool | None = None, reduce: bool | None = None, **keywords: Any) -> Any:
+        if size_average is not None or reduce is not None:  # as in PyTorch, they overrule `reduction`
+            keywords["reduction"] = (
+                "none" if reduce not in (None, True) else "mean" if size_average in (None, True) else "sum"
+            )
+        return loss(*args, **keywords)
+
+    return call  # type: ignore[return-value]
 
 
 def refuse_swapped(input: Tensor, target: Tensor) -> None:
@@ -41,6 +59,7 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
+@older_flags
 @checked
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """(input - target)^2"""
@@ -48,6 +67,7 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tenso
     return reduced((input - target).square(), reduction)
 
 
+@older_flags
 @checked
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """|input - target|"""
@@ -55,6 +75,7 @@ def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor
     return reduced((input - target).abs(), reduction)
 
 
+@older_flags
 @checked
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """d^2 / (2 beta) where d = |input - target| is below `beta`, otherwise d - beta / 2."""
@@ -65,6 +86,7 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
     return reduced(where(error.abs() < beta, error.square() / (2 * beta or 1), error.abs() - beta / 2), reduction)
 
 
+@older_flags
 @checked
 def binary_cross_entropy_with_logits(
     input: Tensor,
@@ -81,6 +103,7 @@ def binary_cross_entropy_with_logits(
     return reduced(_weighted(losses, weight), reduction)
 
 
+@older_flags
 @checked
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
@@ -94,6 +117,7 @@ def binary_cross_entropy(
     return reduced(_weighted(-target * log_p - (1 - target) * log_q, weight), reduction)
 
 
+@older_flags
 @checked
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """target * (log target - input), for log-probabilities `input`. "batchmean" sums and divides by len(input)."""
@@ -106,6 +130,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 class MSELoss(Module):
     """`F.mse_loss` as a layer."""
 
+    @older_flags
     def __init__(self, *, reduction: str = "mean") -> None:
         self.reduction = reduction
 
@@ -116,6 +141,7 @@ class MSELoss(Module):
 class L1Loss(Module):
     """`F.l1_loss` as a layer."""
 
+    @older_flags
     def __init__(self, *, reduction: str = "mean") -> None:
         self.reduction = reduction
 
@@ -126,6 +152,7 @@ class L1Loss(Module):
 class SmoothL1Loss(Module):
     """`F.smooth_l1_loss` as a layer."""
 
+    @older_flags
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         self.reduction, self.beta = reduction, beta
 
@@ -138,6 +165,7 @@ class BCELoss(Module):
 
     weight: Tensor | None
 
+    @older_flags
     def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
         self.register_buffer("weight", weight)
         self.reduction = reduction
@@ -152,6 +180,7 @@ class BCEWithLogitsLoss(Module):
     weight: Tensor | None
     pos_weight: Tensor | None
 
+    @older_flags
     def __init__(
         self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
     ) -> None:
@@ -168,6 +197,7 @@ class BCEWithLogitsLoss(Module):
 class KLDivLoss(Module):
     """`F.kl_div` as a layer."""
 
+    @older_flags
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         self.reduction, self.log_target = reduction, log_target
 

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from minidl.backend.device import Array, array_module
+from minidl.ops import elementwise, stepwise
 from minidl.ops.creation import arange
-from minidl.ops.elementwise import add, clamp, div, log, mul
+from minidl.ops.elementwise import add, clamp, log, mul, where
 from minidl.ops.indexing import along
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Dims, axis_of, checked, shape_of
-from minidl.tensor.dtypes import Operand, int64
+from minidl.tensor.dtypes import Operand, common_type, int64, widened
 from minidl.tensor.primitive import primitive
 
 
@@ -28,6 +31,29 @@ def is_floating_point(self: Tensor) -> bool:
 
 
 # Element by element
+
+
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """a / b, which `rounding_mode` "floor" rounds down and "trunc" toward 0."""
+    if rounding_mode is None:
+        return elementwise.div(a, b)
+    if rounding_mode not in ("floor", "trunc"):
+        raise ValueError(f'rounding_mode must be None, "floor" or "trunc", got {rounding_mode!r}')
+    a, b = common_type(a, b)
+    if rounding_mode == "floor":
+        return a // b
+    if a.is_floating_point():
+        return where((quotient := a / b) < 0, quotient.ceil(), quotient.floor())
+    return (below := a // b) + ((below < 0) & (a % b != 0))
+
+
+def round(x: Tensor, *, decimals: int = 0) -> Tensor:
+    """The nearest multiple of 10^-decimals; of two, the even one."""
+    if not decimals:
+        return stepwise.round(x)
+    (x,), scale = common_type(x), 10.0 ** abs(decimals)
+    wide = widened(x)
+    return (stepwise.round(wide * scale) / scale if decimals > 0 else stepwise.round(wide / scale) * scale).to(x.dtype)
 
 
 def reciprocal(x: Tensor) -> Tensor:
@@ -117,9 +143,9 @@ def equal(x: Tensor, other: Tensor) -> bool:
 # Along an axis
 
 
-def _scan(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
+def _scan(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: Any) -> Tensor:
     """Running totals in log2(length) rounds: each value takes in the one 1, 2, 4, ... places before it."""
-    y = x.clone() if x.is_floating_point() else x.to(int64).clone()
+    y = x.to(dtype or (x.dtype if x.is_floating_point() else int64), copy=True)
     length, gap = x.size(dim) if x.ndim else 1, 1
     while gap < length:
         done, rest = y.split([gap, length - gap], dim)
@@ -128,23 +154,23 @@ def _scan(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor
 
 
 @checked
-def cumsum(x: Tensor, dim: int) -> Tensor:
+def cumsum(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """y[i] = x[0] + ... + x[i] along `dim`."""
-    return _scan(add, x, dim)
+    return _scan(add, x, dim, dtype)
 
 
 @checked
-def cumprod(x: Tensor, dim: int) -> Tensor:
+def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """y[i] = x[0] * ... * x[i] along `dim`."""
-    return _scan(mul, x, dim)
+    return _scan(mul, x, dim, dtype)
 
 
 @checked
-def prod(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The product along `dim`, or of everything."""
-    if dim is None:
-        return prod(x.flatten(), 0)
-    y = cumprod(x, dim).narrow(dim, x.size(dim) - 1, 1) if x.size(dim) else x.sum(dim, keepdim=True) + 1
+    if dim is None or not x.ndim:
+        return prod(x.flatten(), dim or 0, dtype=dtype)
+    y = cumprod(x, dim, dtype=dtype).narrow(dim, -1, 1) if x.size(dim) else x.sum(dim, True, dtype=dtype) + 1
     return y if keepdim else y.squeeze(dim)
 
 
@@ -181,7 +207,7 @@ def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 @checked
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """The positions in the vector `index`, along `dim`."""
-    return x[along(x, dim, index.view(-1))]
+    return x[along(x, dim, index.view(-1))] if x.ndim else index_select(x.view(1), dim, index).view(())
 
 
 @checked
@@ -205,12 +231,20 @@ def repeat(x: Tensor, *counts: Any) -> Tensor:
 
 
 @checked
-def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None) -> Tensor:
-    """Each value `repeats` times in a row, along `dim` or in the flattened tensor."""
-    if not isinstance(repeats, int):
-        raise TypeError(f"repeat_interleave takes one whole number of repeats, not a {type(repeats).__name__}")
+def repeat_interleave(
+    x: Tensor, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Each value `repeats` times in a row, along `dim` or in the flattened tensor. A vector gives each its own count.
+
+    `output_size`, the resulting length, is a hint about speed.
+    """
     x, dim = (x.flatten(), 0) if dim is None else (x, dim)
-    return index_select(x, dim, arange(x.size(dim) * repeats, device=x.device) // max(repeats, 1))
+    if isinstance(repeats, int) and repeats >= 0:
+        return index_select(x, dim, arange(x.size(dim) * repeats, device=x.device) // max(repeats, 1))
+    counts = np.asarray(repeats.cpu() if isinstance(repeats, Tensor) else repeats)
+    if counts.dtype.kind not in "iu" or counts.shape not in ((), (1,), (x.size(dim),)) or (counts < 0).any():
+        raise ValueError(f"repeats must be one whole number from 0, or a vector of {x.size(dim)} such; got {repeats}")
+    return x[along(x, dim, np.arange(x.size(dim)).repeat(counts))]
 
 
 @checked
@@ -228,5 +262,5 @@ def _nonzero(x: Array) -> Array:
 @checked
 def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
     """The positions of the nonzero values: (count, ndim), or a vector for each axis if `as_tuple`."""
-    positions = _nonzero(x)
-    return unbind(positions, 1) if as_tuple else positions
+    positions = _nonzero(x if x.ndim else x.view(1))
+    return unbind(positions, 1) if as_tuple else positions[:, : x.ndim]

@@ -53,6 +53,11 @@ def _shape(sizes: Sequence[Any], size: Sequence[int] | None) -> Shape:
     return shape_of(sizes if size is None else [size])
 
 
+def _number(value: Any) -> Any:
+    """A tensor as a Python number. `numpy` refuses one whose gradient would be lost."""
+    return value.cpu().numpy().item() if isinstance(value, Tensor) else value
+
+
 def tensor(
     data: Any,
     dtype: DTypeLike | None = None,
@@ -131,8 +136,7 @@ def full(
     pin_memory: bool = False,
 ) -> Tensor:
     """A tensor of one value, which also gives the default dtype."""
-    if isinstance(fill_value, Tensor):
-        fill_value = np.asarray(fill_value).item()  # refuses a tensor whose gradient would be lost
+    fill_value = _number(fill_value)
     dtype = dtype or (get_default_dtype() if isinstance(fill_value, float) else type(fill_value))
     y = _full(shape=shape_of([size]), value=fill_value, dtype=dtype, device=Device(device or CPU))
     return y.requires_grad_() if requires_grad else y
@@ -205,7 +209,7 @@ def arange(
 ) -> Tensor:
     """start, start + step, ... short of end; arange(n) starts from 0. Whole numbers give int64."""
     limits = (0, start) if end is None else (start, end)
-    values = _sequence(function="arange", arguments=(*limits, step), device=Device(device or CPU))
+    values = _sequence(function="arange", arguments=tuple(map(_number, (*limits, step))), device=Device(device or CPU))
     return _finished(values, dtype or (get_default_dtype() if values.dtype.kind == "f" else int64), None, requires_grad)
 
 
@@ -220,7 +224,9 @@ def linspace(
     pin_memory: bool = False,
 ) -> Tensor:
     """`steps` evenly spaced values from start to end, both included."""
-    values = _sequence(function="linspace", arguments=(start, end, steps), device=Device(device or CPU))
+    values = _sequence(
+        function="linspace", arguments=(_number(start), _number(end), steps), device=Device(device or CPU)
+    )
     return _finished(values, dtype or get_default_dtype(), None, requires_grad)
 
 

@@ -178,6 +178,8 @@ def _grid(x: Tensor, dim: int, index: Tensor) -> tuple[Any, ...]:
 @checked
 def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """y[i, j] = x[i, index[i, j]] for dim 1, and likewise for others. y has the shape of `index`."""
+    if not (x.ndim and index.ndim) and max(x.ndim, index.ndim) < 2:  # a 0-d tensor passes for 1-d
+        return gather(x.view(-1), dim, index.view(-1)).view(index.shape)
     return x[_grid(x, dim, index)]
 
 
@@ -197,6 +199,8 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 
 @checked
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """x with y[index[i]] += source[i] along `dim`. A position that is named twice gets both values."""
-    return x + _scatter(source, index=_parse(along(x, dim, index.view(-1)), x), shape=x.shape)
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    """x with y[index[i]] += alpha * source[i] along `dim`. A position that is named twice gets both values."""
+    if not x.ndim:
+        return index_add(x.view(1), dim, index, source, alpha=alpha).view(())
+    return x.add(_scatter(source, index=_parse(along(x, dim, index.view(-1)), x), shape=x.shape), alpha=alpha)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from minidl.ops.creation import arange
 from minidl.ops.elementwise import where
+from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.core import require_tensor
@@ -52,12 +53,17 @@ def triu(x: Tensor, diagonal: int = 0) -> Tensor:
 
 
 @checked
-def diag(x: Tensor) -> Tensor:
-    """The diagonal of a matrix, or the matrix that has a vector as its diagonal."""
+def diag(x: Tensor, diagonal: int = 0) -> Tensor:
+    """The values x[i, i + diagonal] of a matrix, or the square matrix that has a vector there."""
     if x.ndim not in (1, 2):
         raise ValueError(f"diag takes a vector or a matrix, got shape {x.shape}")
-    positions = arange(min(x.shape), device=x.device)
-    return x[positions, positions] if x.ndim == 2 else where(positions[:, None] == positions, x, 0).to(x.dtype)
+    top, left = max(-diagonal, 0), max(diagonal, 0)
+    if x.ndim == 2:
+        positions = arange(min(x[top:, left:].shape), device=x.device)
+        return x[positions + top, positions + left]
+    columns = cat([x.new_zeros(left), x, x.new_zeros(top)])
+    positions = arange(len(columns), device=x.device)
+    return where(positions[:, None] + diagonal == positions, columns, 0).to(x.dtype)
 
 
 @checked
@@ -72,11 +78,13 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     """Multiply the operands, and sum over each letter that the output lacks: "ij,jk->ik" is a matrix product.
 
     "..." stands for any other axes, which broadcast. Without "->", the output is those, and then in alphabetical order
-    the letters that occur once. No letter may repeat within one term.
+    the letters that occur once. A letter that repeats within a term takes its diagonal.
     """
     for x in operands:
         require_tensor(x, "einsum")
     terms, output = _spelled_out(equation, operands)
+    operands = tuple(map(_diagonals, operands, terms))
+    terms = ["".join(dict.fromkeys(term)) for term in terms]
     lengths = {
         c: n for term, x in zip(terms, operands, strict=True) for c, n in zip(term, x.shape, strict=True) if n != 1
     }
@@ -106,14 +114,25 @@ def _spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], 
     if (
         not is_well_formed
         or [len(term) for term in terms] != [x.ndim for x in operands]
-        or any(len(set(term)) < len(term) for term in [*terms, output])
+        or len(set(output)) < len(output)
         or not set(output) <= set("".join(terms))
     ):
         raise ValueError(
-            f'einsum needs "inputs->output" with a different letter for each axis of a term. '
+            f'einsum needs "inputs->output" with a letter for each axis, and none twice in the output. '
             f"{equation!r} does not fit shapes {[x.shape for x in operands]}."
         )
     return terms, output
+
+
+def _diagonals(x: Tensor, term: str) -> Tensor:
+    """x with one axis for each different letter of `term`."""
+    lengths = dict(zip(term, x.shape, strict=True))
+    if len(lengths) == x.ndim:
+        return x
+    if x.shape != tuple(lengths[c] for c in term):
+        raise ValueError(f"einsum: a letter has two lengths in {term} {x.shape}")
+    grid = {c: arange(n, device=x.device).view(n, *[1] * i) for i, (c, n) in enumerate(reversed(lengths.items()))}
+    return x[tuple(grid[c] for c in term)]
 
 
 def _contract(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tensor, str]:

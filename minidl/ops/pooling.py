@@ -3,6 +3,7 @@
 import math
 
 from minidl.backend.device import Array, array_module
+from minidl.ops.creation import arange
 from minidl.ops.elementwise import keep
 from minidl.ops.windows import Window, fold, unfold
 from minidl.tensor import Tensor
@@ -52,6 +53,13 @@ def _(dy: Tensor, winners: Tensor) -> Tensor:
 def max_pool(x: Tensor, *, window: Window) -> Tensor:
     """The largest value in each window. Padding never wins, and a tie goes to the first in reading order."""
     return _first_max(_unfold(x, window=window, fill=-math.inf))
+
+
+def first_in_window(x: Tensor, y: Tensor, window: Window) -> Tensor:
+    """For each window, the first place, as row * W + column, at which x holds that window's value in y."""
+    cells, never = _unfold(x.detach(), window=window, fill=0), math.prod(x.shape[-2:])
+    places = _unfold(arange(never, device=x.device).view(*[1] * (x.ndim - 2), *x.shape[-2:]), window=window, fill=never)
+    return places.where((cells == y) | cells.isnan(), never).amin(0)
 
 
 @fusable(Kind.LINEAR)

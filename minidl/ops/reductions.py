@@ -10,7 +10,7 @@ from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Dims, Shape, axes_of, checked, shape_of
 from minidl.tensor.dtypes import float16, float_type, int64, widened
-from minidl.tensor.primitive import Kind, primitive
+from minidl.tensor.primitive import Kind, Op, primitive
 
 
 @kernel
@@ -70,7 +70,7 @@ def sum_to_size(x: Tensor, *shape: Any) -> Tensor:
     if len(target) > x.ndim or builtins.any(want not in (1, have) for want, have in zip(padded, x.shape, strict=True)):
         raise ValueError(f"cannot sum shape {x.shape} to {target}, which does not broadcast to it")
     axes = tuple(axis for axis, length in enumerate(x.shape) if length != padded[axis])
-    return _sum(widened(x), axes=axes, shape=target).to(x.dtype)
+    return _sum(widened(x), axes=axes, shape=target).to(x.dtype if x.dtype.kind == "f" else int64)
 
 
 @checked
@@ -102,16 +102,23 @@ def std(
 
 
 @checked
-def norm(x: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """sum(|x|^p)^(1/p) along `dim`, or max |x| for p = inf. The slope is 0 where it is 0."""
-    p = 2 if p == "fro" else p
-    if isinstance(p, str) or p <= 0:
-        raise ValueError(f'norm needs a positive p or "fro", got {p!r}')
-    if p == math.inf:
-        return amax(x.abs(), dim, keepdim)
+def norm(x: Tensor, p: float | str | None = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """sum(|x|^p)^(1/p) along `dim`, with slope 0 where it or x is 0.
+
+    The orders inf, -inf and 0 give max |x|, min |x| and the count of nonzeros.
+    """
+    x, p = x.to(dtype=dtype), 2 if p is None or p == "fro" else p
+    if isinstance(p, str):
+        raise ValueError(f'norm takes a number or "fro" as p, not {p!r}. linalg.matrix_norm has "nuc".')
+    if math.isinf(p):
+        return (amax if p > 0 else amin)(x.abs(), dim, keepdim)
     (x,) = float_type(x)
     wide = widened(x)
-    return _root(sum(wide * wide if p == 2 else wide.abs() ** p, dim, keepdim), p).to(x.dtype)
+    if p >= 1:
+        powers = wide * wide if p == 2 else wide.abs() ** p
+    else:  # the slope of |x|^p is infinite at 0
+        powers = where(wide == 0, 0 if p >= 0 else math.inf, where(wide == 0, 1, wide).abs() ** p)
+    return _root(sum(powers, dim, keepdim), p or 1).to(x.dtype)
 
 
 def _root(x: Tensor, degree: float) -> Tensor:
@@ -159,9 +166,9 @@ def _(dy: Tensor, y: Tensor, axes: Shape) -> Tensor:
 
 
 @checked
-def log_softmax(x: Tensor, dim: int) -> Tensor:
-    """x - log(sum(exp(x))) along `dim`. float16 gives float32."""
-    return _log_softmax(widened(x), axes=axes_of(dim, x.ndim))
+def log_softmax(x: Tensor, dim: int | None = None, dtype: Any = None) -> Tensor:
+    """x - log(sum(exp(x))) along `dim`. float16 gives float32, unless a `dtype` is given."""
+    return _over_classes(_log_softmax, x, dim, dtype)
 
 
 @primitive(float_type, kind=Kind.REDUCTION)
@@ -186,9 +193,16 @@ def softmax_or_zeros(x: Tensor) -> Tensor:
 
 
 @checked
-def softmax(x: Tensor, dim: int) -> Tensor:
-    """exp(x) / sum(exp(x)) along `dim`. float16 gives float32."""
-    return _softmax(widened(x), axes=axes_of(dim, x.ndim), may_be_empty=False)
+def softmax(x: Tensor, dim: int | None = None, dtype: Any = None) -> Tensor:
+    """exp(x) / sum(exp(x)) along `dim`. float16 gives float32, unless a `dtype` is given."""
+    return _over_classes(_softmax, x, dim, dtype, may_be_empty=False)
+
+
+def _over_classes(op: Op, x: Tensor, dim: int | None, dtype: Any, **settings: Any) -> Tensor:
+    if dim is None and x.ndim > 2:
+        raise ValueError(f"{op.name} needs a dim for shape {x.shape}, such as 1 for channels or -1 for the last axis")
+    axes = axes_of(-1 if dim is None else dim, x.ndim)
+    return op(widened(x.to(dtype)), axes=axes, **settings).to(dtype) if dtype else op(widened(x), axes=axes, **settings)
 
 
 @checked

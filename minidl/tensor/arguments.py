@@ -66,7 +66,8 @@ def shape_of(sizes: Sequence[Any]) -> Shape:
 
 def pair_of(value: Pair, name: str, least: int = 1) -> tuple[int, int]:
     """(rows, columns) from one number or two."""
-    values = tuple(value) if isinstance(value, Sequence) else (value, value)
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    values = values * 2 if len(values) == 1 else values
     if len(values) != 2 or not all(hasattr(v, "__index__") and v >= least for v in values):
         raise ValueError(f"{name} must be a whole number of at least {least}, or a pair of them; got {value!r}")
     return int(values[0]), int(values[1])

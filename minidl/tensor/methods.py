@@ -66,7 +66,7 @@ class Methods:
     add, __add__ = elementwise.add, _noting_steps(elementwise._add)
     sub, __sub__ = elementwise.sub, _noting_steps(elementwise._sub)
     mul = __mul__ = elementwise.mul
-    div = __truediv__ = elementwise.div
+    div, __truediv__ = composites.div, elementwise.div
     pow = __pow__ = elementwise.pow
     neg = __neg__ = elementwise.neg
     abs = __abs__ = elementwise.abs
@@ -114,7 +114,7 @@ class Methods:
     sign = stepwise.sign
     floor = stepwise.floor
     ceil = stepwise.ceil
-    round = stepwise.round
+    round = composites.round
     relu = elementwise.relu
     clamp = clip = elementwise.clamp
     maximum = elementwise.maximum
@@ -205,7 +205,7 @@ class Methods:
     add_ = __iadd__ = _in_place(elementwise.add)
     sub_ = __isub__ = _in_place(elementwise.sub)
     mul_ = __imul__ = _in_place(elementwise.mul)
-    div_ = __itruediv__ = _in_place(elementwise.div)
+    div_ = __itruediv__ = _in_place(composites.div)
     pow_ = __ipow__ = _in_place(elementwise.pow)
     __ifloordiv__ = _in_place(stepwise.floor_divide)
     __imod__ = _in_place(stepwise.remainder)
@@ -220,7 +220,7 @@ class Methods:
     tanh_ = _in_place(elementwise.tanh)
     sigmoid_ = _in_place(elementwise.sigmoid)
     sign_ = _in_place(stepwise.sign)
-    round_ = _in_place(stepwise.round)
+    round_ = _in_place(composites.round)
     clamp_min_ = _in_place(composites.clamp_min)
     clamp_max_ = _in_place(composites.clamp_max)
     lerp_ = _in_place(composites.lerp)
@@ -391,7 +391,7 @@ class Methods:
             return self.clone() if result is self and (copy or any(flags[1:])) else result
         return shapes.transfer(result, source=self.device, target=Device(device))
 
-    def cpu(self: Tensor) -> Tensor:
+    def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
         return self.to(CPU)
 
     def cuda(self: Tensor, non_blocking: Any = False, *, device: Any = None, memory_format: Any = None) -> Tensor:
@@ -411,22 +411,22 @@ class Methods:
     def reshape_as(self: Tensor, other: Tensor) -> Tensor:
         return self.reshape(other.shape)
 
-    def half(self: Tensor) -> Tensor:
+    def half(self: Tensor, memory_format: Any = None) -> Tensor:
         return self.to(dtypes.float16)
 
-    def float(self: Tensor) -> Tensor:
+    def float(self: Tensor, memory_format: Any = None) -> Tensor:
         return self.to(dtypes.float32)
 
-    def double(self: Tensor) -> Tensor:
+    def double(self: Tensor, memory_format: Any = None) -> Tensor:
         return self.to(dtypes.float64)
 
-    def int(self: Tensor) -> Tensor:
+    def int(self: Tensor, memory_format: Any = None) -> Tensor:
         return self.to(dtypes.int32)
 
-    def long(self: Tensor) -> Tensor:
+    def long(self: Tensor, memory_format: Any = None) -> Tensor:
         return self.to(dtypes.int64)
 
-    def bool(self: Tensor) -> Tensor:
+    def bool(self: Tensor, memory_format: Any = None) -> Tensor:
         return self.to(dtypes.boolean)
 
     def new_full(self: Tensor, size: Sequence[builtins.int], fill_value: Any, **options: Any) -> Tensor:

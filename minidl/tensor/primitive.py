@@ -77,7 +77,8 @@ class Op:
         functools.update_wrapper(self, forward)
         self.name, self.kind, self.promote, self.shape = forward.__name__.lstrip("_"), kind, promote, shape
         self.forward = np.errstate(all="ignore")(forward)  # inf and NaN are results, as in PyTorch
-        self.input_names = inspect.getfullargspec(inspect.unwrap(forward)).args
+        spec = inspect.getfullargspec(inspect.unwrap(forward))
+        self.input_names, self.has_settings = spec.args, bool(spec.kwonlyargs or spec.varkw)
         self.tensor_names = [*self.input_names, *outputs]
         self.rules: dict[str, tuple[Rule, list[str]]] = {}
 
@@ -92,8 +93,9 @@ class Op:
         return declare
 
     def __call__(self, *inputs: Any, **settings: Any) -> Tensor:
-        if len(inputs) != len(self.input_names):
-            raise TypeError(f"{self.name}({', '.join(self.input_names)}) got {len(inputs)} positional arguments")
+        if len(inputs) != len(self.input_names) or (settings and not self.has_settings):
+            got = f"the keyword {min(settings)!r}" if settings else f"{len(inputs)} positional arguments"
+            raise TypeError(f"{self.name}({', '.join(self.input_names)}) takes just those, by position, but got {got}")
         return apply(self, self.promote(*inputs) if self.promote else inputs, settings)[0]
 
     def __get__(self, tensor: Tensor | None, owner: type) -> Callable[..., Tensor]:

@@ -130,3 +130,18 @@ def test_an_error_names_its_layer_once(wrap, shape, ending):
 def test_a_forward_without_return_is_named():
     with pytest.raises(TypeError, match="without `return`"):
         F.cross_entropy(None, ones(2).long())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: minidl.mul(x, x, out=x), r"mul\(a, b\) takes just those.*'out'"),
+        (lambda x: x.exp(dtype=minidl.float64), r"exp\(x\) takes just those.*'dtype'"),
+        (lambda x: x.div(2, rounding_mode="up"), '"floor" or "trunc"'),
+        (lambda x: x.repeat_interleave(-1), "whole number from 0"),
+        (lambda x: F.softmax(x.view(1, 1, 2)), "needs a dim"),
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(ones(2))

@@ -23,6 +23,8 @@ ELEMENTWISE = {
     "a ** 3, a ** 2, a ** 0, a.exp() ** -0.5": [V],
     "a.exp() ** b": [M, (4,)],
     "a % 0.7, a % b.exp()": [V, V],
+    "a.div(0.3, rounding_mode='trunc') * a, T.div(a, 0.3, rounding_mode='floor') * a, a.round(decimals=1) * a": [V],
+    "const([7, -7, 6, -6, 0]).div(const([[2], [-2]]), rounding_mode='trunc'), (99 * a).round(decimals=-1) * a": [V],
     "a.detach() // 0.3, const([7, -7]) // 2, const([7, -7]) % 3": [V],
     "a.exp(), a.expm1(), a.sin(), a.cos(), a.tanh(), a.sigmoid(), a.erf(), a.square()": [V],
     "a.atan(), a.sinh(), a.cosh(), a.asinh(), F.selu(a), F.softsign(a)": [V],
@@ -57,6 +59,10 @@ REDUCTIONS = {
     "a.prod(), a.prod(1), a.prod(0, keepdim=True)": [(2, 3)],
     "(a > 0).any(), (a > 0).all(1), (a > 0).sum(0), (a > 0).nonzero()": [M],
     "T.logical_and(a, a > 0), (a > 1).logical_or(a < 0), a.relu().logical_not(), (a > 0).sum(dtype=a.dtype)": [M],
+    "a.norm(0.5), a.norm(-1, 1), a.norm(-math.inf), a.relu().norm(0.5, 0), a.relu().norm(-2, 0), a.relu().norm(0)": [M],
+    "(a > 0).cumsum(0, dtype=a.dtype), (a > 0).prod(0, dtype=a.dtype), (a > 0).softmax(1, a.dtype), a[0, 0].prod(0)": [
+        M
+    ],
     "a.sum_to_size(3, 1)": [CUBE],
 }
 
@@ -69,6 +75,8 @@ SHAPES = {
     "*a.split(3, 1), *a.split([1, 2]), *a.chunk(2), *a.unbind(1), a.narrow(1, -3, 2)": [M],
     "T.cat([a, b, a], 1), T.stack([a, a * a], -1)": [M, (3, 2)],
     "a.tril(), a.tril(-1), a.triu(1), a.diag(), a[0].diag(), a.trace()": [M],
+    "a.diag(1), a.diag(-2), a[0].diag(-1), a[0].diag(2), T.einsum('ii', a[:, 1:]), T.einsum('ii->i', a[:, :3])": [M],
+    "a.repeat_interleave(const([2, 0, 1]), 0), a.index_add(0, const([1, 1]), a[:2] ** 2, alpha=-2)": [M],
     "a[1], a[-1, 2], a[:, 1:3], a[..., ::2], a[None, :, None, 0], a[1, 2, 3]": [CUBE],
     "a[[2, 0, 2, -1]], a[range(3), const([1, 1, 0])], a[np.array([[0, 1], [1, 1]])], a[const(1)]": [M],
     "a[0, :, [1, 1]], a[[0, 1], :, [3, 2]], a[:, [[0], [2]], [1, 3]], a[..., [0]]": [CUBE],
@@ -90,6 +98,7 @@ PRODUCTS = {
     "F.conv2d(a, b, stride=(1, 2), padding=(2, 0), dilation=(2, 1), groups=2)": [(1, 4, 3, 4), (2, 2, 2, 2)],
     "F.conv2d(a, b, padding='same'), F.conv2d(a, b, padding='valid')": [(2, 3, 4), (1, 2, 2, 3)],
     "F.conv_transpose2d(a, b, c, 2, 1, (1, 0))": [(2, 2, 2, 3), (2, 3, 3, 2), (3,)],
+    "F.conv_transpose2d(a, b, output_padding=(1, 2), dilation=3)": [(1, 2, 3), (1, 1, 2, 2)],
     "F.conv_transpose2d(a, b, groups=2, dilation=2)": [(4, 2, 3), (4, 1, 2, 2)],
 }
 
@@ -101,6 +110,9 @@ FUNCTIONAL = {
     "F.max_pool2d(a, 2), F.max_pool2d(a, 3, 2, 1), F.max_pool2d(a[0], (2, 1), 1, dilation=2)": [IMAGE],
     "F.avg_pool2d(a, 2), F.avg_pool2d(a, 3, 2, 1), F.avg_pool2d(a, 3, 2, 1, count_include_pad=False)": [(1, 2, 4, 5)],
     "F.adaptive_avg_pool2d(a, 1), F.adaptive_avg_pool2d(a, (3, 2)), F.adaptive_avg_pool2d(a, (None, 7))": [(1, 4, 5)],
+    "F.max_pool2d(a, 2, ceil_mode=True), *F.max_pool2d(a, 3, 2, 1, 1, True, True)": [(2, 4, 5)],
+    "*F.adaptive_max_pool2d(a, 3, return_indices=True)": [(1, 4, 5)],
+    "*[F.avg_pool2d(a, 3, 2, 1, True, *more) for more in ([True], [False], [True, 2])]": [(1, 1, 4, 5)],
     "F.adaptive_max_pool2d(a, 1), F.adaptive_max_pool2d(a, (3, 2))": [(1, 2, 4, 5)],
     "F.pad(a, (1, 2)), F.pad(a, (-1, 1, 2, -2), value=3.0), F.pad(a, (0, 0))": [M],
     "F.pad(a, (2, 1, 1, 0), 'reflect'), F.pad(a, (2, -1), 'replicate'), F.pad(a, (1, 2), 'circular')": [(1, 3, 4)],
@@ -122,6 +134,7 @@ LOSSES = {
     "F.cross_entropy(a, const([[0, 2], [-100, 1]]), reduction='none')": [(2, 3, 2)],
     "F.cross_entropy(a, b.softmax(1), const([1.0, 2, 3, 4]), label_smoothing=0.1)": [M, M],
     "F.nll_loss(a, const([3, 0, 1]), const([1.0, 2, 3, 4])), F.nll_loss(a, const([0, 0, 1]), reduction='sum')": [M],
+    "F.nll_loss(a[0], const(2)), F.mse_loss(a, a * a, size_average=False), T.nn.L1Loss(reduce=False)(a, -a)": [M],
     "F.mse_loss(a, b), F.l1_loss(a, b, reduction='sum'), F.smooth_l1_loss(a, b, reduction='none', beta=0.9)": [V, V],
     "F.binary_cross_entropy_with_logits(a, b.sigmoid()), F.binary_cross_entropy(a.sigmoid(), b.sigmoid())": [V, V],
     "F.binary_cross_entropy_with_logits(a, b.sigmoid(), const([[1.0], [2]]), pos_weight=const([3.0, 4]))": [(2, 2)] * 2,

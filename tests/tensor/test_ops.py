@@ -13,7 +13,7 @@ every_case = pytest.mark.parametrize(("expression", "shapes"), CASES, ids=[expre
 
 @every_case
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("float32", 1e-4)])
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:size_average")
 def test_values_and_two_derivatives_match_pytorch(expression, shapes, dtype, tolerance, device):
     def results(library, device="cpu"):
         inputs = make_inputs(shapes, library, dtype, device)

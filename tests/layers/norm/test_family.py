@@ -136,7 +136,7 @@ def test_input_of_the_wrong_kind_is_named(name):
     assert snapshot(norm) == before
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if list(nn.make_norm(name, (4,)).buffers())])
+@pytest.mark.parametrize("name", [name for name in NAMES if hasattr(nn.make_norm(name, (4,)), "running_var")])
 class TestRunningStatistics:
     @both_ranks
     @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -200,7 +200,7 @@ def test_reset_parameters_gives_a_new_layer(name):
     assert snapshot(norm) == snapshot(nn.make_norm(name, (4, 2, 3)))
 
 
-@every_norm
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "whiten"])  # eigh cannot be captured
 @both_ranks
 def test_a_captured_step_replays_like_a_plain_one(name, sample, cuda_device):
     plain = nn.make_norm((SMALL | {"renorm": "renorm:warmup_steps=1"}).get(name, name), sample).to(cuda_device)
