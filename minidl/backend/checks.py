@@ -20,15 +20,15 @@ def refuse_where(bad: Array, values: Array, error: type[Exception], message: str
         return
 
     xp, dtype = array_module(bad), values.dtype
-    worst = graph.lasting_number(-np.inf, np.float64)  # the largest offender since the last read
+    offenders = graph.lasting(bad.shape, -np.inf, np.float64)  # those since the last read
     if dtype.kind == "f":
         values = xp.maximum(values, np.finfo(dtype).min)  # -inf stands for "none"
-    xp.maximum(worst, xp.where(bad, values, np.float64(-np.inf)).max(), out=worst)
+    xp.copyto(offenders, values, where=bad)
 
     def check() -> Exception | None:
-        if (value := worst.get().item()) == -np.inf:
+        if (value := offenders.max().item()) == -np.inf:
             return None
-        worst.fill(-np.inf)
+        offenders.fill(-np.inf)
         found = message.replace("{value}", str(value if dtype.kind == "f" else int(value)))
         return error(f"{found} (found in an earlier call of a captured step, which ran to its end)")
 

@@ -157,12 +157,12 @@ def _needs_arranging(w: Array, *, dtype: np.dtype) -> bool:
     return supported(w) and w.ndim == 4 and dtype != np.float64 and not (w.dtype == dtype and has_order(w, _ORDER))
 
 
-def as_filters(w: Array, *, dtype: np.dtype) -> tuple[Array, Backward]:
+def for_convolution(w: Array, *, dtype: np.dtype) -> tuple[Array, Backward]:
     """One copy does both the cast and the new order, and so does one for the gradient."""
     return laid_out(w, _ORDER, dtype), lambda dy, wanted: [dy.astype(w.dtype, order="C")]
 
 
 if not why_no_cudnn():
-    fast("as_filters", "cuda", _needs_arranging)(as_filters)
+    fast("for_convolution", "cuda", _needs_arranging)(for_convolution)
     for _function in (conv2d, conv2d_input_gradient, conv2d_weight_gradient):
         fast(_function.__name__, "cuda", _accepts)(_function)

@@ -95,16 +95,16 @@ class Graph:
             launch_all, jobs = self._postponed.popitem()
             launch_all(jobs)
 
-    def lasting_number(self, value: Any, dtype: Any) -> Array:
-        """A 0-d array that starts as `value` and keeps its contents between launches."""
+    def lasting(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Array:
+        """An array that starts full of `value`, and keeps its contents between launches."""
         with cupy.cuda.using_allocator(self._allocate_outside):  # the graph's own memory is overwritten by each launch
-            number = cupy.empty((), dtype)
-        self._unset.append((number, value))  # filling it now would be recorded
-        return number
+            array = cupy.empty(shape, dtype)
+        self._unset.append((array, value))  # filling it now would be recorded
+        return array
 
     def live_number(self, read: Callable[[], Any], dtype: Any) -> Array:
         """A 0-d array that holds `read()`, which is called once for each launch."""
-        number = self.lasting_number(read(), dtype)
+        number = self.lasting((), read(), dtype)
         self._live.append((number, read))
         return number
 

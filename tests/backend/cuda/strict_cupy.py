@@ -72,6 +72,10 @@ def _full(shape, fill_value, dtype=None):
     return compute(np.full, (shape, fill_value, dtype), {})
 
 
+def _copy_where(target, source, where):
+    enqueue(lambda: np.copyto(target._memory, source._memory, where=where._memory))
+
+
 def _asarray(data, dtype=None):
     array = data if isinstance(data, ndarray) else strict_array.upload(np.asarray(data, dtype))
     return array.astype(dtype or array.dtype, copy=False)
@@ -83,7 +87,7 @@ vars(cupy).update({name: getattr(np, name) for name in _NO_ARRAYS.split()})
 cupy.linalg = SimpleNamespace(
     **{name: _function(_unnamed(getattr(np.linalg, name)), waits=True) for name in ("cholesky", "eigh", "solve", "svd")}
 )
-cupy.full = _full
+cupy.full, cupy.copyto = _full, _copy_where
 cupy.add.at = strict_array.add_at
 cupy.ndarray, cupy.take, cupy.matmul = ndarray, ndarray.take, strict_array.matmul
 cupy.concatenate, cupy.stack = _joining(np.concatenate), _joining(np.stack)
