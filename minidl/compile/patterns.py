@@ -33,6 +33,13 @@ def apply_statistics_and_more(*tensors: Any, relu: bool = False, pool: bool = Fa
 NORMS: dict[Any, Any] = {normalize_over: normalize_over_and_more, apply_statistics: apply_statistics_and_more}
 
 
+def crosses_a_norm(calls: Sequence[Call], op: Any) -> bool:
+    """Whether `op` would put a norm in one trace with work that the norm's kernel does not take in."""
+    if op in NORMS:
+        return any(call.op.kind is not Kind.VIEW for call in calls)
+    return op.kind is not Kind.VIEW and op not in (relu_op, max_pool) and any(call.op in NORMS for call in calls)
+
+
 def with_hand_written_kernel(
     calls: Sequence[Call], slots: Sequence[Slot], live: Sequence[int]
 ) -> dict[int, Call | None]:

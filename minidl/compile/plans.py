@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from minidl.backend.device import CUDA
 from minidl.compile import patterns
 from minidl.compile.region import Region
 from minidl.compile.symbolic import Unsupported
@@ -44,7 +45,9 @@ def plan(calls: Sequence[Call], slots: Sequence[Slot], live: Sequence[int], gene
     largest = max((sizes[p] for p in work), default=0)
     changes = patterns.with_hand_written_kernel(calls, slots, live)
     is_all_taken = changes and all(p in changes or 8 * sizes[p] < largest for p in work)
-    if generator is None or (is_all_taken and not WORTH_A_LOOP <= largest < WORTH_THE_HAND_WRITTEN):
+    # On a GPU, a generated norm takes twice as many launches as the hand-written one.
+    suits_loops = slots[0].device is not CUDA and WORTH_A_LOOP <= largest < WORTH_THE_HAND_WRITTEN
+    if generator is None or (is_all_taken and not suits_loops):
         return Plainly(calls, live, "fused: by a hand-written kernel", changes)
     if largest < WORTH_A_LOOP or not work:
         reason = f"the tensors have fewer than {WORTH_A_LOOP:,} values" if work else "views need no loop"

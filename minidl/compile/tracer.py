@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minidl.backend import seam
+from minidl.backend.device import CUDA
 from minidl.backend.threads import get_num_threads
 from minidl.compile import patterns
 from minidl.compile.lowering import outline
@@ -126,6 +127,7 @@ class Tracer(Watcher):
         is_recorded = is_recorded and True in [x.requires_grad for x in sources]
         is_late = bool(self.written) and any(type(x) is Pending and x._slot.is_late for x in inputs)
         is_heavy = is_late and (is_recorded or found.outputs[0][0].numel() > SMALL)
+        is_heavy = is_heavy or (device is CUDA and patterns.crosses_a_norm(self.calls, op))  # see `plan`
         if is_heavy or len(self.calls) >= _LONGEST_TRACE or generator is not (self.generator or generator):
             self.flush()
             is_late = False

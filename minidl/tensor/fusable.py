@@ -80,5 +80,7 @@ def differentiate_again(
 def as_gradient(array: Any, source: Node | None) -> Tensor:
     """For an array that was made for this input alone."""
     gradient = Tensor(array)
+    while source is not None and source.name == "reshape":  # its rule passes the same memory on, to its one input
+        source = source.inputs[0]
     gradient._storage.is_spare = source is not None and source.op is None and array.flags.c_contiguous
     return gradient

@@ -3,8 +3,10 @@
 import math
 import statistics
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,7 +92,8 @@ class Trainer:
         # A graph can hold neither the all-reduce, which goes through the host, nor CuPy's own matrix product.
         can_capture = comm is None and not seam.why_not_fast(settings.device)
         can_capture = can_capture and not any(hasattr(layer, "_needs_the_host") for layer in self.model.modules())
-        self._step = capture(self._plain_step) if settings.capture and can_capture else self._plain_step
+        step = partial(type(self)._plain_step, weakref.proxy(self))  # no cycle, so a dropped run is freed at once
+        self._step = capture(step) if settings.capture and can_capture else step
         self._unread: list[Tensor] = []
         self._unread_seconds = 0.0
         self._step_seconds: list[float] = []

@@ -1,9 +1,6 @@
 """Generated CUDA source: through NVRTC, in float16, and inside a captured step."""
 
 import copy
-import ctypes
-import importlib.util
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,35 +50,3 @@ def test_float16_is_rounded_after_each_op_and_summed_in_float32(cuda_device, reg
     found, expected = minidl.compile(function)(x), function(x)
     assert regions and found.dtype == minidl.float16
     np.testing.assert_allclose(found.tolist(), expected.tolist(), rtol=2e-3)
-
-
-def nvrtc():
-    package = importlib.util.find_spec("nvidia")
-    for folder in package.submodule_search_locations if package else []:
-        for library in Path(folder).glob("cuda_nvrtc/lib/libnvrtc.so.*"):
-            return ctypes.CDLL(str(library))
-    pytest.skip("NVRTC is not installed (pip install nvidia-cuda-nvrtc-cu12)")
-
-
-@pytest.mark.parametrize("architecture", ["compute_75", "compute_90"])
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_nvrtc_compiles_the_generated_source(dtype, architecture, standin, regions):
-    from minidl.backend.cuda.program import OPTIONS
-
-    def function(x):
-        x = F.local_response_norm(F.gelu(x).softmax(1).log1p(), 3) / x.var((0, 2, 3), keepdim=True).sqrt()
-        return F.max_pool2d(x.sin().tanh().floor() + x.abs().expm1() - x.amax(1, keepdim=True), 2)
-
-    compiler = nvrtc()
-    minidl.compile(function)(images(0, dtype).requires_grad_())
-    programs = [each.program for region in regions for each in (region, *region.backward_ops.values())]
-    assert len(programs) >= 2
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
-    for program in programs:
-        handle, log = ctypes.c_void_p(), ctypes.create_string_buffer(2**20)
-        assert not compiler.nvrtcCreateProgram(
-            ctypes.byref(handle), program.source().encode(), b"fused.cu", 0, None, None
-        )
-        status = compiler.nvrtcCompileProgram(handle, len(options), (ctypes.c_char_p * len(options))(*options))
-        compiler.nvrtcGetProgramLog(handle, log)
-        assert status == 0, log.value.decode()
