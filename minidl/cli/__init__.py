@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl import __version__
-from minidl.cli import check_norm, compare, evaluate, info, predict, train
+from minidl.cli import check_norm, compare, demo, evaluate, export, info, predict, run, train
 from minidl.ops.distributed import Communicator
 from minidl.training.parallel import is_first, world
 
@@ -24,8 +24,11 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "demo": demo,
+    "export": export,
     "compare": compare,
     "check-norm": check_norm,
+    "run": run,
     "info": info,
 }
 _FIRST_RANKS_HEAD_START = 2.0  # seconds
