@@ -1,1 +1,1 @@
-"""The page behind `minidl demo`: `page.html` asks, `server` listens, and `views` says what the model made of an image."""
+"""The page behind `minidl demo`: `page.js` asks, `server` listens, and `views` looks inside the model."""

@@ -3,7 +3,7 @@
 GET /, /page.js    the page
 GET /run           the model's name and classes
 GET /examples      some test images
-POST /look         `views.answer` for the image file in the body, or for ?example=N. It also takes ?drawing and ?target=N
+POST /look         `views.answer` for the image file in the body, or for ?example=N; also takes ?drawing, ?target=N
 """
 
 import contextlib

@@ -38,7 +38,7 @@ def for_any_batch(graphs: Sequence[Graph]) -> Graph:
         else:
             raise ValueError(
                 f"cannot export {users[name].origin}: it gets values that change with the batch, and that minidl's ops "
-                "did not compute from the input. They may come from NumPy, from arange(len(x)), or from a mask as index."
+                "did not compute from the input. Look for NumPy, arange(len(x)), or a mask used as an index."
             )
     graph.nodes[:0] = start
     for name, (dtype, _) in graph.ports.items():

@@ -9,8 +9,9 @@ from minidl.training.batches import Inputs
 _BOX, _STROKE = 20 / 28, 2.6 / 28  # MNIST's, as shares of the image's side
 _SMALLEST, _LARGEST = 128, 512  # pixels on the longer side, at which ink is looked for
 _FINE = 168  # pixels on the shorter side, at which the stroke is thickened
-_WIDEST_STROKE = 1 / 4  # of the picture's longer side. Anything wider is ground
-_FAINTEST, _ABOVE_NOISE = 0.06, 8  # ink stands out by this share of white, and by this many times the noise
+_WIDEST_STROKE = 1 / 3  # of the picture's longer side. Anything wider is ground
+_FAINTEST, _ABOVE_NOISE = 0.06, 12  # ink stands out by this share of white, and by this many times the noise
+_PALE = 0.35  # a mark that stands out less may be the paper's ruling, or a patch of light
 _EDGE = 0.4  # a stroke ends where it has this share of the ink's full strength
 _SPECK = 0.025  # of the picture's longer side
 
@@ -22,7 +23,7 @@ def read_drawing(file: File, inputs: Inputs) -> np.ndarray | None:
     """
     size = np.array(inspect(file)[1])
     height, width = np.rint(size * np.clip(size.max(), _SMALLEST, _LARGEST) / size.max()).astype(int).clip(1).tolist()
-    strokes = _strokes(_ink(decode(file, (3, height, width))))
+    strokes = _strokes(_lightest_ink(decode(file, (3, height, width))))
     if strokes is None:
         return None
     image = _framed(strokes, *inputs.shape[1:])
@@ -34,63 +35,81 @@ def has_dark_ground(inputs: Inputs) -> bool:
     return bool(np.mean(inputs.mean) < 0.5)
 
 
-def _ink(picture: np.ndarray) -> np.ndarray:
-    """How far each pixel of uint8 (3, H, W) stands out from the ground near it, from 0 to 1.
-
-    It goes by the colour channel, and the direction, in which thin things stand out most.
-    """
+def _lightest_ink(picture: np.ndarray) -> np.ndarray:
+    """The channel of uint8 (3, H, W) in which thin things stand out most, from 0 to 1; negated if they are dark."""
     from scipy import ndimage
 
     def evidence(plane: np.ndarray, usual: np.ndarray) -> float:
         # The hole in a dark 0 is thin and light, but no lighter than most of what surrounds it.
-        return float((np.minimum(plane - _ground(plane), plane - usual).clip(0) ** 3).sum())
+        ground = np.maximum(_ground(plane, _WIDEST_STROKE / 2 * _SMALLEST), usual)
+        return float(((plane - ground).clip(0) ** 4).sum())
 
-    channels = picture.astype(np.float32) / 255
-    scores = {}
+    channels, scores = picture.astype(np.float32) / 255, {}
     for number, channel in enumerate(channels):
         small = _resized(channel, _SMALLEST / max(channel.shape))
         usual = _resized(ndimage.median_filter(_resized(small, 1 / 8), 9), shape=small.shape)
         scores[number, 1], scores[number, -1] = evidence(small, usual), evidence(-small, -usual)
     number, sign = max(scores, key=scores.__getitem__)
-    plane = ndimage.gaussian_filter(sign * channels[number], 0.7)
-    ground = _ground(plane)
-    return (plane - ground) / (1 if sign > 0 else np.maximum(-ground, 0.25))  # a shadow dims paper and ink alike
+    return ndimage.gaussian_filter(sign * channels[number], 0.7)
 
 
-def _ground(plane: np.ndarray) -> np.ndarray:
-    """The plane without its thin, light parts. The edge of a shadow, or of the paper, stays where it is."""
+def _ground(plane: np.ndarray, width: float) -> np.ndarray:
+    """The plane without its light parts of up to this width. The edge of a shadow, or of the paper, stays as it is."""
     from scipy import ndimage
 
-    reach = int(_WIDEST_STROKE * max(plane.shape) / 2)
+    reach = int(width / 2)
     padded = np.pad(plane, reach, "edge")  # so that a strip of table along one side is wide
     return ndimage.grey_opening(padded, 2 * reach + 1)[reach:-reach, reach:-reach]
 
 
-def _strokes(ink: np.ndarray) -> np.ndarray | None:
-    """A mask of the largest mark and those near it, cropped to them. Specks and distant marks are left out."""
+def _ink(plane: np.ndarray, width: float) -> tuple[np.ndarray, float]:
+    """How far each pixel stands out from the ground, and how far the ink does: more pixels than a speck has."""
+    ground = _ground(plane, width)
+    ink = (plane - ground) / np.where(ground < 0, np.maximum(-ground, 0.5), 1)  # shade dims paper and dark ink alike
+    ink -= np.quantile(ink, 0.25)
+    return ink, float(np.quantile(ink, 1 - 2 * _SPECK / min(ink.shape)))
+
+
+def _strokes(plane: np.ndarray) -> np.ndarray | None:
+    """A mask of the light drawing in a plane, cropped to it, or None if there is none."""
     from scipy import ndimage
 
-    ink = ink - np.median(ink)
-    noise, speck = 1.5 * np.median(np.abs(ink)), _SPECK * max(ink.shape)
-    strength = np.quantile(ink, 1 - min(2 * speck / ink.size, 1))  # more pixels than a speck has
-    if strength < max(_FAINTEST, _ABOVE_NOISE * noise):
+    side = max(plane.shape)
+    ink, strength = _ink(plane, _WIDEST_STROKE * side)
+    # A second look, for strokes no wider than the strongest, leaves out patches of light and shade.
+    depth = ndimage.distance_transform_cdt(np.pad(ink > 0.6 * strength, 1)).max()
+    ink, strength = _ink(plane, min(4 * depth + 2 * _SPECK * side, _WIDEST_STROKE * side))
+    if strength < max(_FAINTEST, _ABOVE_NOISE * np.quantile(np.abs(ink), 0.25)):
         return None
-    is_ink = ink > _EDGE * strength
-    marks, count = ndimage.label(ndimage.maximum_filter(is_ink, int(speck / 2) + 1))  # which bridges a pencil's gaps
+    mask = _main_marks(ink, _EDGE * strength)
+    (box,) = ndimage.find_objects(mask.astype(np.uint8))
+
+    outline = mask & ~ndimage.minimum_filter(mask, 3)
+    contrasts = ndimage.morphological_gradient(plane, int(_SPECK * side) + 2)[outline]
+    is_shade = np.quantile(contrasts, 0.2) < 0.25 * strength  # ink has a sharp edge all around
+    is_ruling = strength < _PALE and (mask[[0, -1]].any() or mask[:, [0, -1]].any())
+    is_glare = strength < _PALE and np.median(plane) > 0.25  # a little lighter than a ground that is not dark
+    is_speck = max(mask[box].shape) <= _SPECK * side
+    return None if is_shade or is_ruling or is_glare or is_speck else mask[box]
+
+
+def _main_marks(ink: np.ndarray, threshold: float) -> np.ndarray:
+    """A mask of the heaviest mark and those near it, without specks."""
+    from scipy import ndimage
+
+    is_ink, gap = ink > threshold, int(_SPECK * max(ink.shape) / 2) + 1
+    marks, count = ndimage.label(ndimage.maximum_filter(is_ink, gap))  # which bridges a pencil's gaps
     marks *= is_ink
     weights = np.bincount(marks.ravel(), (ink * ink).ravel(), count + 1)[1:]
     boxes = np.array([[(side.start, side.stop) for side in box] for box in ndimage.find_objects(marks)])
     starts, stops, is_kept = boxes[..., 0], boxes[..., 1], np.arange(count) == weights.argmax()
     while True:  # a dashed stroke joins piece by piece
         start, stop = starts[is_kept].min(0), stops[is_kept].max(0)
-        gaps = np.maximum(starts - stop, start - stops).max(1)
-        joining = ~is_kept & (gaps < 0.3 * max(stop - start)) & (weights > 0.05 * weights.max())
+        distances = np.maximum(starts - stop, start - stops).max(1)
+        joining = ~is_kept & (distances < 0.3 * max(stop - start)) & (weights > 0.05 * weights.max())
         if not joining.any():
-            break
+            return np.append(False, is_kept)[marks]
         is_kept |= joining
-    return (
-        np.append(False, is_kept)[marks[start[0] : stop[0], start[1] : stop[1]]] if max(stop - start) > speck else None
-    )
 
 
 def _framed(strokes: np.ndarray, height: int, width: int) -> np.ndarray:
