@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl.layers import init
+from minidl.layers.filters import convolution_operands
 from minidl.layers.module import Module, Parameter
 from minidl.layers.resizing import pad
 from minidl.ops import convolution
@@ -11,7 +12,6 @@ from minidl.ops.creation import empty
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Pair, Shape, checked, pair_of, shape_of
-from minidl.tensor.dtypes import product_type
 
 
 @checked
@@ -29,7 +29,7 @@ def conv2d(
     input (N, C, H, W) or (C, H, W); weight (K, C / groups, kH, kW); y (N, K, rows, columns), where
     rows = (H + 2 padding - dilation (kH - 1) - 1) // stride + 1. `padding` may be "valid" (0) or "same".
     """
-    input, weight = product_type("conv2d", input, weight)
+    input, weight = convolution_operands("conv2d", input, weight)
     if weight.ndim != 4 or groups < 1 or len(weight) % groups:
         raise ValueError(f"conv2d needs a weight (K, C / groups, kH, kW) with K divisible by {groups}: {weight.shape}")
     _check_input(input, weight.shape[1] * groups, "H, W")
@@ -85,7 +85,7 @@ def conv_transpose2d(
     input (N, C, H, W) or (C, H, W); weight (C, K / groups, kH, kW); y (N, K, rows, columns), where
     rows = (H - 1) stride - 2 padding + dilation (kH - 1) + output_padding + 1.
     """
-    input, weight = product_type("conv_transpose2d", input, weight)
+    input, weight = convolution_operands("conv_transpose2d", input, weight)
     if weight.ndim != 4 or groups < 1 or len(weight) % groups:
         raise ValueError(f"need a weight (C, K / groups, kH, kW) with C divisible by {groups}, got {weight.shape}")
     _check_input(input, len(weight), "H, W")

@@ -4,7 +4,7 @@ import math
 
 from minidl.backend.device import Array, array_module, masked, special_functions
 from minidl.backend.seam import kernel
-from minidl.ops.stepwise import sign
+from minidl.ops.stepwise import gt, lt, sign
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import Operand, boolean, common_type, float_type
@@ -370,8 +370,10 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
     """x, held between `min` and `max`. At a bound itself the slope is 1."""
     if min is None and max is None:
         raise ValueError("clamp needs min, max or both")
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    for bound, is_past in ((min, lt), (max, gt)):
+        if bound is not None:  # a NaN among the bounds must show in the result
+            x = where(is_past(x, bound) | bound.isnan() if isinstance(bound, Tensor) else is_past(x, bound), bound, x)
+    return x
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)

@@ -142,3 +142,20 @@ def test_batch_norm_needs_two_values_a_channel_to_train(device):
         layer(row)
     assert layer.num_batches_tracked.item() == 0 and layer.eval()(row).allclose(row)
     assert nn.BatchNorm2d(1).to(device)(row[None, None]).flatten().tolist() == pytest.approx([-1, 1], abs=1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, minidl.compile])
+def test_pooling_layers_round_up_and_give_places(wrap):
+    x = minidl.arange(9.0).view(1, 1, 3, 3)
+    norm = nn.BatchNorm2d(1, eps=0).eval()  # so that the pool is fused with what comes before it
+    values, places = wrap(nn.Sequential(norm, nn.ReLU(), nn.MaxPool2d(2, 2, 0, 1, True, True)))(x)
+    assert values.flatten().tolist() == places.flatten().tolist() == [4, 5, 7, 8]
+    assert wrap(nn.AvgPool2d(2, ceil_mode=True))(x).flatten().tolist() == [2, 3.5, 6.5, 8]
+    assert wrap(nn.AvgPool2d(2, divisor_override=1))(x).item() == 8
+    assert wrap(nn.AdaptiveMaxPool2d((1, 2), return_indices=True))(x)[1].flatten().tolist() == [7, 8]
+
+
+def test_a_nan_bound_shows_in_clamp():
+    bounds = minidl.tensor([minidl.nan, 1.0])
+    assert minidl.zeros(2).clamp(min=bounds).isnan().tolist() == [True, False]
+    assert minidl.zeros(2).clamp(max=bounds).isnan().tolist() == [True, False]
