@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.device import Array
-from minidl.layers import filters  # noqa: F401
 from minidl.layers.module import Module
 from minidl.ops.indexing import along
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 
-_AXES_OF_MODE = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,)}
+_AXES_OF_MODE = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,), "trilinear": (3,)}
 
 
 def _take(x: Tensor, axis: int, positions: Any) -> Tensor:
@@ -68,18 +67,22 @@ def interpolate(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
     """Resample (N, C, *lengths) to `size`, or to floor(length * scale_factor): "nearest", "linear" or "bilinear".
 
     Output i reads the input at (i + 0.5) / scale - 0.5; with `align_corners`, the first and last pixels line up.
+    With `recompute_scale_factor`, the scale is the ratio of the lengths. "nearest-exact" rounds that place, where
+    "nearest" reads floor(i / scale). "trilinear" is for (N, C, D, H, W).
     """
     count = input.ndim - 2
-    if count not in _AXES_OF_MODE.get(mode, ()):
+    if count not in _AXES_OF_MODE.get(mode, ()) or antialias:
         raise ValueError(
-            f'interpolate has "nearest", "linear" for (N, C, L) and "bilinear" for (N, C, H, W); '
-            f"got {mode!r} for shape {input.shape}"
+            f'interpolate has "nearest", "nearest-exact", and "linear", "bilinear" or "trilinear" for 1, 2 or 3 axes '
+            f'after (N, C), without antialias; got {mode!r} for shape {input.shape}. For "area", see adaptive pooling.'
         )
-    if (size is None) == (scale_factor is None) or (mode == "nearest" and align_corners is not None):
+    if (size is None) == (scale_factor is None) or ("nearest" in mode and align_corners is not None):
         raise ValueError("interpolate takes either size or scale_factor, and align_corners only in the linear modes")
     given: Any = scale_factor if size is None else size
     amounts = list(given) if isinstance(given, Sequence) else [given] * count
@@ -90,16 +93,18 @@ def interpolate(
         new = math.floor(old * amount) if size is None else int(amount)
         if new < 1:
             raise ValueError(f"interpolate would leave axis {axis} of shape {input.shape} with {new} values")
-        step = 1 / amount if size is None else old / new
-        input = (
-            _nearest(input, axis, new, step) if mode == "nearest" else _linear(input, axis, new, step, align_corners)
-        )
+        step = 1 / amount if size is None and not recompute_scale_factor else old / new
+        if "nearest" in mode:
+            input = _nearest(input, axis, new, step, offset=0 if mode == "nearest" else 0.5)
+        else:
+            input = _linear(input, axis, new, step, align_corners)
     return input
 
 
-def _nearest(x: Tensor, axis: int, length: int, step: float) -> Tensor:
-    step = x.shape[axis] / length if length in (x.shape[axis], 2 * x.shape[axis]) else step
-    places = x.device.xp.arange(length, dtype=np.float32) * np.float32(step)  # rounded as in PyTorch, for its pixels
+def _nearest(x: Tensor, axis: int, length: int, step: float, offset: float) -> Tensor:
+    if x.ndim == 4 and not offset and length in (x.shape[axis], 2 * x.shape[axis]):  # PyTorch's shortcut for images
+        step = x.shape[axis] / length
+    places = (x.device.xp.arange(length, dtype=np.float32) + offset) * np.float32(step)  # rounded as in PyTorch
     return _take(x, axis, x.device.xp.minimum(places.astype(np.int64), x.shape[axis] - 1))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsFloat
 
@@ -99,7 +100,8 @@ class LRScheduler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if missing := self.state_dict().keys() - state_dict.keys():
             raise ValueError(f"the state lacks {sorted(missing)}, so it is not from a {type(self).__name__}")
-        vars(self).update(state_dict, _is_resumed=True)
+        saved = {name: value for name, value in state_dict.items() if name not in _NOT_SAVED}  # PyTorch's has more
+        vars(self).update(saved, _is_resumed=True)
         loaded = getattr(self.optimizer, "_loaded_rates", None)
         if loaded is None:  # the optimizer's own state comes later, or not at all
             if len(getattr(self, "_last_lr", ())) == len(self.optimizer.param_groups):
@@ -141,6 +143,10 @@ class MultiStepLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         return self._scaled(self.gamma ** self.milestones.count(self.last_epoch))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.milestones = list(Counter(self.milestones).elements())  # PyTorch saves a dict of counts
 
 
 class ExponentialLR(LRScheduler):

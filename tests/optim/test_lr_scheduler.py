@@ -151,3 +151,18 @@ def test_a_group_added_later_is_scheduled_or_refused(spelling, rate):
         assert scheduler.last_epoch == 0
     else:
         assert follow([optimizer, scheduler], 2) and optimizer.param_groups[2]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "changes", "rate"),
+    [
+        ("MultiStepLR", [1, 1], {"milestones": {1: 2}}, 0.01),
+        ("LambdaLR", lambda t: 0.5**t, {"lr_lambdas": [None]}, 0.5),
+    ],
+)
+def test_a_state_in_pytorchs_form_goes_on(name, setting, changes, rate):
+    optimizer = minidl.optim.SGD([minidl.ones(1, requires_grad=True)], lr=1)
+    schedule = getattr(minidl.optim.lr_scheduler, name)(optimizer, setting)
+    schedule.load_state_dict(schedule.state_dict() | changes)
+    schedule.step()
+    assert schedule.get_last_lr() == pytest.approx([rate])
