@@ -80,7 +80,7 @@ class _Audited(Tensor):
         vars(self)["array"] = value
 
 
-_READERS = ("item", "tolist")  # the other ways out go through detach, which is an op
+_READERS = ("item", "tolist", "to_numpy")  # the other ways out go through detach, which is an op
 
 
 def holds_floats(value: Any, ignored: Collection[int]) -> bool:

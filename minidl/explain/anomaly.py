@@ -10,6 +10,7 @@ from minidl.explain.viewer import Origin, Viewer
 from minidl.tensor import Tensor
 from minidl.tensor.backward import Step
 from minidl.tensor.core import Node
+from minidl.tensor.primitive import Op
 
 
 def detect_anomaly() -> AbstractContextManager[Any]:
@@ -26,8 +27,8 @@ class _Detector(Viewer):
         super().__init__()
         self._origins: weakref.WeakKeyDictionary[Node, Origin] = weakref.WeakKeyDictionary()
 
-    def _saw(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
-        origin = self._origin()
+    def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: dict[str, Any]) -> None:
+        origin, output = self._origin(), outputs[0]
         if output._node is not None:
             self._origins[output._node] = origin
         if not (flaw := _flaw(output)):
@@ -39,7 +40,7 @@ class _Detector(Viewer):
         described = [
             f"\n  input {i}{'' if x.name is None else f' ({x.name})'}: {_range(x)}" for i, x in enumerate(inputs)
         ]
-        raise RuntimeError(f"{name} {verb} {flaw} in the forward pass{_place(origin)}{''.join(described)}")
+        raise RuntimeError(f"{op.name} {verb} {flaw} in the forward pass{_place(origin)}{''.join(described)}")
 
     def differentiated(self, step: Step) -> None:
         _check_backward(step, self._origins.get(step.node))  # a leaf has none, nor has an op from before the block

@@ -1,18 +1,22 @@
-"""One row of a Tape. It copies what it shows and keeps no tensor alive, so a watched program behaves as ever."""
+"""What a Tape keeps. It copies what it shows and keeps no tensor alive, so a watched program behaves as ever."""
 
 from __future__ import annotations
 
 import math
 import weakref
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import CPU, Array, move
+from minidl.backend.device import CPU, Array, Device, move
 from minidl.explain.viewer import Origin
 from minidl.tensor import Tensor
+from minidl.tensor.modes import Settings
 
 _MAX_KEPT, _MAX_SHOWN = 1000, 6
+_MAX_SIDE, _MAX_CELLS = 6, 16  # of a matrix that is drawn
 
 
 class Values:
@@ -25,16 +29,44 @@ class Values:
         self.std = float(array.std(dtype=np.float64)) if array.size else 0.0
         self.rms = math.hypot(self.mean, self.std)
 
+    @property
+    def fits_a_line(self) -> bool:
+        return self.copy is not None and self.copy.size <= _MAX_SHOWN
+
     def __str__(self) -> str:
-        if self.copy is None or self.copy.size > _MAX_SHOWN:
+        if self.copy is None or not self.fits_a_line:
             return f"mean {self.mean:.2g}, std {self.std:.2g}"
-        return _as_list(self.copy.tolist())
+        return written(self.copy.tolist())
+
+    @property
+    def matrix(self) -> np.ndarray | None:
+        """The values as a small matrix, if they are one. A vector is a row."""
+        if self.copy is None or not 0 < self.copy.size <= _MAX_CELLS:
+            return None
+        matrix = np.atleast_2d(self.copy if self.copy.ndim <= 2 else self.copy.squeeze())
+        return matrix if matrix.ndim == 2 and max(matrix.shape) <= _MAX_SIDE else None
+
+    @property
+    def has_brackets(self) -> bool:
+        return self.matrix is not None and self.matrix.size > 1
+
+    def rows(self) -> list[str]:
+        """Lines of one length, for a picture: a number, a small matrix, or else the mean and standard deviation."""
+        if (matrix := self.matrix) is None:
+            cells = [["mean", written(self.mean, 2)], ["std ", written(self.std, 2)]]
+        else:
+            largest = abs(matrix[np.isfinite(matrix)].astype(float)).max(initial=0)
+            if matrix.size > 1 and matrix.dtype.kind == "f" and 0 < largest < 100:  # all to the largest's last place
+                matrix = matrix.astype(float).round(2 - math.floor(math.log10(largest)))
+            cells = [[written(value, 3 if matrix.size > 1 else 4) for value in row] for row in matrix.tolist()]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        return [" ".join(map(str.rjust, row, widths)) for row in cells]
 
 
-def _as_list(value: list | float) -> str:
+def written(value: list | float, digits: int = 4) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_as_list, value))}]"
-    return f"{value + 0.0:.4g}" if isinstance(value, float) else str(value)  # adding 0 turns -0 into 0
+        return f"[{', '.join(map(written, value))}]"
+    return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else str(value)  # adding 0 turns -0 into 0
 
 
 class Entry:
@@ -48,6 +80,8 @@ class Entry:
         self._gradient: Values | None = None
         self._total: Array = 0  # the sum of all that an input has received
         self._is_internal = op in ("parameter", "buffer")  # whether an input belongs to the layer that uses it
+        self._operation: Operation | None = None  # what made it. An input has one if it was made off the tape
+        self._is_setting = False  # whether it is a number that formulas call by its name
         self._version = tensor._storage, tensor._storage.version
         self._follow(tensor)
 
@@ -70,7 +104,7 @@ class Entry:
     @property
     def _is_number(self) -> bool:
         """Whether this is a plain number in a formula, which needs no row or box of its own."""
-        return self.op == "input" and not (self.shape or self.requires_grad or self._is_named)
+        return self.op == "input" and not (self.shape or self.requires_grad or self._is_named or self._operation)
 
     @property
     def name(self) -> str:
@@ -106,3 +140,25 @@ class Entry:
 
     def __repr__(self) -> str:
         return f"<{self.name} = {self.formula}, shape {self.shape}>"
+
+
+@dataclass(eq=False)
+class Operation:
+    """One run of an op, with enough to run its rules again."""
+
+    name: str
+    inputs: list[Entry]
+    output: Entry
+    origin: Origin
+    op: Any = None  # the Op, unless its rules may have effects, so that only a real backward pass may run them
+    settings: Settings = field(default_factory=dict)
+    device: Device = CPU
+    keys: list[Entry] = field(default_factory=list)  # tensors that served as its index
+    extras: list[tuple[Values, tuple[int, ...], np.dtype]] = field(default_factory=list)  # its further outputs
+    sent: list[Values | None] = field(default_factory=list)  # to each input, in the last backward pass
+    stages: list[Operation] = field(default_factory=list)  # a norm's, which a picture may show in its place
+    stage: Entry | None = None  # if it is one of those: the result that it helps to make
+
+    @property
+    def sources(self) -> list[Entry]:
+        return [entry for entry in [*self.inputs, *self.keys] if not (entry._is_number or entry._is_setting)]

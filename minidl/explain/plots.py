@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import io
-import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
-from matplotlib.path import Path
+from matplotlib.patches import FancyBboxPatch, Polygon
 
 from minidl.explain.entries import Entry
-from minidl.explain.graph import COLORS, Box
-from minidl.explain.layout import Slot, arrange, ranks_of
+from minidl.explain.scene import BLUE, FONT_SIZE, GREY, INK, RED, Scene
 from minidl.explain.table import printable
 
 _AS_TYPED = {"parse_math": False, "usetex": False}
-_INK, _BLUE, _RED, _GREY = "#1f2328", "#1a5fb4", "#b3261e", "#6e7781"
-
-# In points. The font ships with matplotlib and has one width, so a box's size follows from its text.
-_FONT, _FONT_SIZE, _CHARACTER, _LINE, _PADDING = "DejaVu Sans Mono", 9, 5.5, 12, 6
-_MAX_WIDTH = 900  # a longer graph runs downward
+_FONT = {"family": "DejaVu Sans Mono", "size": 0.75 * FONT_SIZE}  # it ships with matplotlib; a pixel is 3/4 of a point
 
 
 class Picture(Figure):
@@ -35,53 +27,25 @@ class Picture(Figure):
         return buffer.getvalue()
 
 
-def draw_graph(graph: Sequence[Box]) -> Figure:
-    lines, rank = {box: box.lines() for box in graph}, ranks_of(graph)
-    size = {
-        box: np.array([max(map(len, text)) * _CHARACTER, len(text) * _LINE]) + 2 * _PADDING
-        for box, text in lines.items()
-    }
-    for along, gap in ((0, 30), (1, 20)):  # the axis of the flow: rightward if that fits, otherwise downward
-        depths = np.zeros(max(rank.values()) + 1)
-        np.maximum.at(depths, [rank[box] for box in graph], [size[box][along] for box in graph])
-        if (depths + gap).sum() <= _MAX_WIDTH:
-            break
-    middles = np.cumsum(depths + gap) - depths / 2
-    slots, arrows = arrange({box: rank[box] for box in graph}, {box: size[box][1 - along] for box in graph})
-    depth_of = {slots[box]: size[box][along] for box in graph}
-
-    def point(slot: Slot, offset: float = 0) -> np.ndarray:
-        return np.roll([middles[slot.rank] + offset, slot.position], along)
-
-    corners = {box: point(slots[box]) - size[box] / 2 for box in graph}
-    reach = [*corners.values(), *(corners[box] + size[box] for box in graph), *map(point, itertools.chain(*arrows))]
-    low, high = np.min(reach, 0) - _PADDING, np.max(reach, 0) + _PADDING
-    width, height = (high - low) / 72
-    figure = Picture(
-        figsize=(width, height), dpi=min(120, 6000 / math.sqrt(width * height), 30000 / max(width, height))
-    )
-    axes = figure.add_axes((0, 0, 1, 1), xlim=(low[0], high[0]), ylim=(high[1], low[1]))
+def draw_graph(scene: Scene) -> Figure:
+    """The scene as it is when the backward pass is over."""
+    width, height = (length / 96 for length in scene.size)
+    dpi = min(160, 6000 / math.sqrt(width * height), 30000 / max(width, height))
+    figure = Picture(figsize=(width, height), dpi=dpi)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, scene.size[0]), ylim=(scene.size[1], 0))
     axes.set_axis_off()
-
-    for box in graph:
-        _draw_box(axes, box, lines[box], corners[box], size[box])
-    for arrow in arrows:
-        points = [point(arrow[0], depth_of[arrow[0]] / 2)]
-        for start, end in itertools.pairwise(arrow):  # straight through each rank, and across only in the gaps
-            points += [point(start, depths[start.rank] / 2), point(end, -depths[end.rank] / 2)]
-        if depth_of[arrow[-1]] < depths[arrow[-1].rank]:
-            points.append(point(arrow[-1], -depth_of[arrow[-1]] / 2))
-        axes.add_artist(FancyArrowPatch(path=Path(points), arrowstyle="-|>", mutation_scale=9, color=_GREY, lw=0.9))
+    for shape, points, color, text, (_, last), _ in scene.marks:
+        (x, y), (right, bottom) = points[0], points[-1]
+        if last < math.inf:
+            continue
+        if shape == "frame":
+            style = "round,pad=0,rounding_size=5"
+            axes.add_artist(FancyBboxPatch((x, y), right - x, bottom - y, style, fc=color, ec=GREY, lw=0.8))
+        elif text:
+            axes.text(x, y, text, _FONT, color=color, weight="bold" if shape == "title" else "normal", **_AS_TYPED)
+        else:
+            axes.add_artist(Polygon(points, closed=shape == "head", fill=shape == "head", color=color, lw=0.9))
     return figure
-
-
-def _draw_box(axes: Axes, box: Box, lines: list[str], corner: np.ndarray, size: np.ndarray) -> None:
-    (x, y), (width, height) = corner, size
-    style = "round,pad=0,rounding_size=4"
-    axes.add_artist(FancyBboxPatch((x, y), width, height, style, facecolor=COLORS[box.kind], edgecolor=_GREY, lw=0.8))
-    for i, (line, color) in enumerate(zip(lines, (_INK, _INK, _RED), strict=False)):
-        font = {"family": _FONT, "size": _FONT_SIZE, "weight": "normal" if i else "bold"}
-        axes.text(x + _PADDING, y + _PADDING + (i + 0.75) * _LINE, line, font, color=color, **_AS_TYPED)
 
 
 def draw_layers(outputs: Sequence[tuple[str, Entry]], updates: Sequence[tuple[str, float]]) -> Figure:
@@ -90,11 +54,11 @@ def draw_layers(outputs: Sequence[tuple[str, Entry]], updates: Sequence[tuple[st
     layers = [name for name, _ in outputs]
     activations = [entry._values.rms for _, entry in outputs]
     gradients = [entry._gradient.rms if entry._gradient else None for _, entry in outputs]
-    _draw_sizes(left, "Output (rms)", layers, activations, _BLUE, "no layer ran")
-    _draw_sizes(middle, "Gradient of the output (rms)", layers, gradients, _RED, "run backward() first")
+    _draw_sizes(left, "Output (rms)", layers, activations, BLUE, "no layer ran")
+    _draw_sizes(middle, "Gradient of the output (rms)", layers, gradients, RED, "run backward() first")
     ratios = [ratio for _, ratio in updates] if any(ratio != 0 for _, ratio in updates) else []
     names = [name for name, _ in updates] if ratios else []
-    _draw_sizes(right, "Update / weight (rms)", names, ratios, _INK, "call optimizer.step()\ninside the Tape block")
+    _draw_sizes(right, "Update / weight (rms)", names, ratios, INK, "call optimizer.step()\ninside the Tape block")
     return figure
 
 
@@ -103,7 +67,7 @@ def _draw_sizes(
 ) -> None:
     axes.set_title(title, fontsize=10)
     if all(size is None for size in sizes):
-        axes.text(0.5, 0.5, if_empty, ha="center", va="center", color=_GREY)
+        axes.text(0.5, 0.5, if_empty, ha="center", va="center", color=GREY)
         axes.set_axis_off()
         return
     drawn = [size if size is not None and 0 < size < math.inf else math.nan for size in sizes]

@@ -1,25 +1,48 @@
-"""One op's part in a backward pass, with the source of the rules that it applied."""
+"""One op's part in a backward pass: its mathematics, and the source of the rules that it applied."""
 
 from __future__ import annotations
 
 import inspect
 import textwrap
+from collections.abc import Container
 from typing import Any
 
+from minidl.explain.derivation import Equation, backward_terms, incoming, unopened
 from minidl.explain.entries import Entry, Values
 from minidl.tensor import Tensor
 from minidl.tensor.backward import Step
 
 
 class BackwardStep:
-    """The gradient that came in, the `rule` as source code, and the gradient that each input received (or None)."""
+    """One op's turn in `Tape.steps`.
 
-    def __init__(self, step: Step, entry: Entry | None) -> None:
+    `formulas` has a line of mathematics for each input that got a gradient, and `rule` is the code behind them.
+    `incoming` is the gradient that came in, and `received` has the gradient that each input received, or None.
+    """
+
+    def __init__(self, step: Step, entry: Entry | None, shared: Container[Entry] = ()) -> None:
         self.op, self.entry = step.node.name, entry  # an op from before the `with` block has no entry
         self.incoming: Tensor = step.incoming
         self.received: list[Tensor | None] = list(step.outgoing)
         rules = step.node.op.rules_for([each is not None for each in step.outgoing]) if step.node.op else []
         self.rule = "\n".join(map(_source, rules))
+        self._shared = shared  # the entries that several ops use
+
+    @property
+    def formulas(self) -> list[str]:
+        """Such as "dL/dw = dL/dt1 · x = -2.419 × 2 = -4.838". A value that other ops use too has += for its share."""
+        if self.entry is None or (operation := self.entry._operation) is None:
+            return []
+        totals: dict[Entry, Any] = {}
+        for source, gradient in zip(operation.inputs, self.received, strict=True):
+            if gradient is not None:
+                totals[source] = totals.get(source, 0) + gradient.array
+        dy = incoming(self.entry)._replace(values=Values(self.incoming.array))
+        terms = {source: term for source, (term, _) in backward_terms([operation], dy).items()} if operation.op else {}
+        return [
+            str(Equation(source, terms.get(source) or unopened(self.op, dy), Values(total), source in self._shared))
+            for source, total in totals.items()
+        ]
 
     def __repr__(self) -> str:
         if self.entry is None:
@@ -27,9 +50,10 @@ class BackwardStep:
         else:
             title = f"{self.entry.name} = {self.entry.formula}    {self.entry.line}  {self.entry.layer}".rstrip()
             names = [source.name for source in self.entry.inputs]
-        lines = [f"came in: {Values(self.incoming.array)}", textwrap.indent(self.rule, "| ")]
+        flow = [f"came in: {Values(self.incoming.array)}"]
         for name, gradient in zip(names, self.received, strict=True):
-            lines += [] if gradient is None else [f"{name} receives {Values(gradient.array)}"]
+            flow += [] if gradient is None else [f"{name} receives {Values(gradient.array)}"]
+        lines = [*self.formulas, textwrap.indent(self.rule, "| ", lambda _: True), "; ".join(flow)]
         return title + "\n" + textwrap.indent("\n".join(lines), "  ")
 
 

@@ -4,26 +4,43 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from minidl.backend.device import Array
 from minidl.explain import graph
-from minidl.explain.entries import Entry, Values
+from minidl.explain.entries import Entry, Operation, Values
+from minidl.explain.stages import in_stages
 from minidl.explain.stepping import BackwardStep
 from minidl.explain.table import Table
-from minidl.explain.viewer import Call, Origin, Viewer
+from minidl.explain.viewer import Call, Origin, Viewer, index_tensors
 from minidl.layers.module import Module, Parameter
 from minidl.tensor import Tensor
 from minidl.tensor.backward import Step, backward_steps
 from minidl.tensor.core import Node
+from minidl.tensor.modes import Settings, backward_pass, enable_grad, switched, watchers
+from minidl.tensor.primitive import Kind, Op
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FEW_BOXES, _MAX_BOXES = 16, 400
+    from minidl.explain.page import Page
+    from minidl.explain.scene import Scene
+
+_FEW_BOXES, _MAX_BOXES = 24, 400
+
+
+class _Offshoot(NamedTuple):
+    """A tensor that was made off the tape. If an op uses it, it is an input, but a picture shows where it came from."""
+
+    tensor: weakref.ref[Tensor]
+    version: int
+    how: str
+    sources: list[Entry | weakref.ref[Tensor]]  # a reference for one that no op has used yet
 
 
 class Tape(Viewer):
@@ -31,12 +48,17 @@ class Tape(Viewer):
 
     Iterating gives an `Entry` for each input and op, and `tape["y"]` is the last one named "y". Where a method takes
     `fold`, True makes one row or box of each innermost layer and each minidl function, and 1, 2, ... of each layer
-    that deep in the model.
+    that deep in the model. Without `fold`, a picture folds only minidl's own layers and functions, and opens each norm
+    into its mean and variance; a large one is folded as by True.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._entries: list[Entry] = []
+        self._operations: list[Operation] = []
+        self._offshoots: dict[int, _Offshoot] = {}
+        self._norms: weakref.WeakKeyDictionary[Node, tuple[Array, str]] = weakref.WeakKeyDictionary()  # input, label
+        self._norm_count: Counter[str] = Counter()  # by layer
         self._by_node: weakref.WeakKeyDictionary[Node, Entry] = weakref.WeakKeyDictionary()
         self._by_id: dict[int, Entry] = {}  # for tensors that have no node
         self._op_count = self._input_count = 0
@@ -67,11 +89,13 @@ class Tape(Viewer):
 
     def table(self, fold: bool | int = False) -> Table:
         """A row for each input and op. It prints as text, and a notebook shows it as HTML."""
+        shown = [(entry, entry.formula, entry.layer) for entry in self]
+        if fold:
+            shown = [(box.entry, box.call, box.layer) for box in self._graph(fold) if not _is_folded_in(box)]
         rows = []
-        for box in graph.boxes(self._entries, self._results, fold):
-            entry = box.entry
+        for entry, formula, layer in shown:
             numbers = [str(entry.shape), str(entry._values), str(entry._gradient or "")]
-            rows.append([entry.name, box.formula, *numbers, box.layer, entry.line])
+            rows.append([entry.name, formula, *numbers, layer, entry.line])
         return Table(["name", "op", "shape", "value", "gradient", "layer", "line"], rows)
 
     def __repr__(self) -> str:
@@ -85,18 +109,22 @@ class Tape(Viewer):
         return graph.to_dot(self._graph(fold))
 
     def plot(self, path: str | os.PathLike[str] | None = None, fold: bool | int | None = None) -> Figure:
-        """Draw the graph, and save it if there is a `path`. Unless `fold` is given, a large one is folded."""
+        """Draw the graph, with its values, gradients and local derivatives, and save it if there is a `path`."""
         from minidl.explain.plots import draw_graph
 
-        boxes = self._graph(fold)
-        if not boxes:
-            raise ValueError("this tape is empty: run some tensor ops inside `with minidl.Tape() as tape:`")
-        if len(boxes) > _MAX_BOXES:
-            raise ValueError(
-                f"the graph has {len(boxes):,} boxes, and plot draws up to {_MAX_BOXES}. "
-                "Record a single step, pass fold=1, or give tape.dot() to Graphviz."
-            )
-        return _saved(draw_graph(boxes), path)
+        return _saved(draw_graph(self._scene(fold)), path)
+
+    def page(self, path: str | os.PathLike[str] | None = None, fold: bool | int | None = None) -> Page:
+        """The backward pass that has run, to step through with the arrow keys: in a notebook, or saved as HTML."""
+        from minidl.explain.page import Page
+
+        scene = self._scene(fold)
+        if not scene.steps:
+            raise ValueError("no backward pass has gone through this tape yet: call loss.backward() first")
+        page = Page(scene)
+        if path is not None:
+            Path(path).write_text(page.html, encoding="utf-8")
+        return page
 
     def plot_layers(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the size of each layer's output and of its gradient, and rms(update) / rms(weight) for each parameter.
@@ -117,25 +145,70 @@ class Tape(Viewer):
         """`output.backward(gradient)`, one op at a time. Each `.grad` is filled when the last step is over."""
         if output._node is not None and output._node not in self._by_node:
             raise ValueError("this tensor was not computed on this tape; move its ops inside the `with` block")
+        uses = Counter(x for each in self._operations if each.output.requires_grad for x in set(each.inputs))
+        shared = {entry for entry, count in uses.items() if count > 1}
         for step in backward_steps(output, gradient, retain_graph, create_graph=False):
             if step.node.inputs:
                 entry = self._by_node.get(step.node)
-                yield BackwardStep(step, entry if entry is not None and entry.inputs else None)
+                yield BackwardStep(step, entry if entry is not None and entry.inputs else None, shared)
 
     def _graph(self, fold: bool | int | None) -> list[graph.Box]:
-        return graph.boxes(self._entries, self._results, len(self) > _FEW_BOXES if fold is None else fold)
+        boxes = graph.boxes(self._operations, set(self._results.values()), fold)
+        return self._graph(True) if fold is None and len(boxes) > _FEW_BOXES else boxes
+
+    def _scene(self, fold: bool | int | None) -> Scene:
+        from minidl.explain.scene import compose
+
+        boxes = self._graph(fold)
+        if not boxes:
+            raise ValueError("this tape is empty: run some tensor ops inside `with minidl.Tape() as tape:`")
+        if len(boxes) > _MAX_BOXES:
+            raise ValueError(
+                f"the graph has {len(boxes):,} boxes, and a picture takes up to {_MAX_BOXES}. "
+                "Record a single step, pass fold=1, or give tape.dot() to Graphviz."
+            )
+        return compose(boxes)
 
     # Recording
 
-    def _saw(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: dict[str, Any]) -> None:
-        origin = self._origin()
-        sources = [self._entry_of(tensor) or self._add_input(tensor, origin) for tensor in inputs]
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+        super().computed(op, inputs, settings, outputs)
+        if op.name in ("detach", "overwrite") and not backward_pass.get():
+            self._note_offshoot(outputs[0], op.name, inputs[:1])
+        elif op.name == "assign" and not backward_pass.get():  # the rest of the target is as it was
+            self._note_offshoot(outputs[0], "put", [*self._past_of(outputs[0]), inputs[0]])
+        elif op.name == "draw" and self._running:  # such as dropout's mask
+            self._note_offshoot(outputs[0], "random", [])
+
+    def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> None:
+        origin, y = self._origin(), outputs[0]
+        sources = [self._entry_for(x, origin) for x in inputs]
+        keys = [self._entry_for(x, origin) for x in index_tensors()] if "index" in settings else []
         self._op_count += 1
-        self._add(output, Entry(output, name, sources, origin, f"t{self._op_count}"))
+        entry = self._add(y, Entry(y, op.name, sources, origin, f"t{self._op_count}"))
+        entry._operation = operation = Operation(op.name, sources, entry, origin, device=y.device, keys=keys)
+        self._operations.append(operation)
+        if op.kind is not Kind.OTHER and hasattr(op, "rules"):
+            operation.op, operation.settings = op, settings
+            operation.extras = [(Values(x.array), x.shape, x.dtype) for x in outputs[1:]]
+            for name, x in zip(op.tensor_names[len(inputs) + 1 :], outputs[1:], strict=False):
+                self._note_offshoot(x, name, inputs)
+        if op.name == "standardize":
+            path = origin.calls[-1].path if origin.calls else ""
+            self._norm_count[path] += 1
+            label = f"{path}.*" if path else "*"
+            label += str(self._norm_count[path]) if self._norm_count[path] > 1 else ""
+            _open(operation, inputs[0].array, label)
+            if y._node is not None:
+                self._norms[y._node] = inputs[0].array, label
 
     def differentiated(self, step: Step) -> None:
-        if (entry := self._by_node.get(step.node)) and entry.inputs:
-            _note_gradients(entry, step)
+        if (entry := self._by_node.get(step.node)) and entry.inputs and entry._operation:
+            _note_gradients(entry._operation, step)
+            if step.node in self._norms:
+                _open(entry._operation, *self._norms[step.node], step.incoming)
+                if step.node.saved is None:  # the engine has let go of the input
+                    del self._norms[step.node]
 
     def call_layer(self, layer: Module, call: Callable[[], Any]) -> Any:
         if not self._running:
@@ -156,7 +229,7 @@ class Tape(Viewer):
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
-        self._updates, self._weights = self._update_ratios(), {}
+        self._updates, self._weights, self._offshoots = self._update_ratios(), {}, {}
 
     def _entry_of(self, tensor: Tensor) -> Entry | None:
         entry = self._by_id.get(id(tensor)) if tensor._node is None else self._by_node.get(tensor._node)
@@ -166,11 +239,39 @@ class Tape(Viewer):
             return entry
         return entry if entry is not None and entry._tensor() is tensor and entry._is_current(tensor) else None
 
+    def _entry_for(self, tensor: Tensor, origin: Origin) -> Entry:
+        return self._entry_of(tensor) or self._add_input(tensor, origin)
+
     def _add_input(self, tensor: Tensor, origin: Origin) -> Entry:
         name = self._model_names.get(id(tensor)) if self._running else None
         kind = "parameter" if isinstance(tensor, Parameter) else "input" if name is None else "buffer"
-        self._input_count += name is None and (tensor.ndim > 0 or tensor.requires_grad)
-        return self._add(tensor, Entry(tensor, kind, [], origin, name or f"in{self._input_count}"))
+        making = self._making_of(tensor, origin) if kind == "input" and not tensor.requires_grad else None
+        self._input_count += name is None and (tensor.ndim > 0 or tensor.requires_grad or making is not None)
+        entry = self._add(tensor, Entry(tensor, kind, [], origin, name or f"in{self._input_count}"))
+        if making is not None:
+            entry._operation = Operation(*making, entry, origin)
+            self._operations.append(entry._operation)
+        return entry
+
+    def _note_offshoot(self, tensor: Tensor, how: str, inputs: Sequence[Any]) -> None:
+        sources = [(self._entry_of(x) or weakref.ref(x)) if isinstance(x, Tensor) else x for x in inputs]
+        self._offshoots[id(tensor)] = _Offshoot(weakref.ref(tensor), tensor._storage.version, how, sources)
+
+    def _past_of(self, tensor: Tensor) -> Sequence[Any]:
+        """Where a tensor's values came from before the latest write."""
+        offshoot, entry = self._offshoots.get(id(tensor)), self._by_id.get(id(tensor))
+        if offshoot and offshoot.tensor() is tensor:
+            return [x for x in offshoot.sources if isinstance(x, Entry) or x() is not None]
+        return [entry] if entry and entry._tensor() is tensor else []
+
+    def _making_of(self, tensor: Tensor, origin: Origin) -> tuple[str, list[Entry]] | None:
+        """How an offshoot was made and from what, as far as that still exists."""
+        found = self._offshoots.pop(id(tensor), None)
+        if found is None or found.tensor() is not tensor or found.version != tensor._storage.version:
+            return None
+        alive = [x if isinstance(x, Entry) else x() for x in found.sources]
+        sources = [x if isinstance(x, Entry) else self._entry_for(x, origin) for x in alive if x is not None]
+        return (found.how, sources) if sources or not found.sources else None
 
     def _add(self, tensor: Tensor, entry: Entry) -> Entry:
         self._entries.append(entry)
@@ -190,12 +291,33 @@ class Tape(Viewer):
 
 
 @np.errstate(all="ignore")
-def _note_gradients(entry: Entry, step: Step) -> None:
-    entry._gradient = Values(step.incoming.array)
-    for source, gradient in zip(entry.inputs, step.outgoing, strict=True):
+def _note_gradients(operation: Operation, step: Step) -> None:
+    operation.output._gradient = Values(step.incoming.array)
+    operation.sent = [None if gradient is None else Values(gradient.array) for gradient in step.outgoing]
+    for source, gradient in zip(operation.inputs, step.outgoing, strict=True):
         if gradient is not None and not source.inputs:
             source._total = source._total + gradient.array
             source._gradient = Values(source._total)
+
+
+def _open(norm: Operation, x: Array, label: str, dy: Tensor | None = None) -> None:
+    """Give a norm its stages, from a tape of their own. With `dy`, they get their gradients."""
+    with switched(watchers, ()), switched(backward_pass, None), enable_grad(), Tape() as tape:
+        y = in_stages(Tensor(x, requires_grad=norm.output.requires_grad), label, **norm.settings)
+        if dy is not None:
+            y.backward(dy.detach())
+    tape["eps"]._is_setting = True
+    norm.stages, stage = tape._operations, norm.output
+    norm.stages[-1].output = stage
+    for each in reversed(norm.stages):
+        stage = each.output if each.output._is_named else stage
+        each.inputs = [norm.inputs[0] if entry is tape._entries[0] else entry for entry in each.inputs]
+        each.stage, each.origin, each.output._origin = stage, norm.origin, norm.origin
+
+
+def _is_folded_in(box: graph.Box) -> bool:
+    """Whether an input belongs to the layers that use it, so that a folded table has no row for it."""
+    return box.entry._is_internal and all(user.group is not None for user in box.users)
 
 
 def _saved(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:

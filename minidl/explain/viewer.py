@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from minidl.layers.module import Module
+from minidl.nesting import leaves
+from minidl.ops import indexing
 from minidl.tensor import Tensor
 from minidl.tensor.modes import Settings, Watcher, backward_pass, watchers
 from minidl.tensor.primitive import Kind, Op
@@ -44,7 +46,7 @@ class Origin(NamedTuple):
     line: int
     code: str
     function: str  # the minidl function that the line called
-    instruction: int  # tells two calls on one line apart
+    serial: int  # shared by the ops of one call of that function
 
     @property
     def layer(self) -> str:
@@ -58,6 +60,8 @@ class Viewer(Watcher):
         self._is_open = False
         self._running: list[Call] = []
         self._paths: dict[int, str] = {}
+        self._serial = 0
+        self._first_stack: list[Any] = [None]  # where the latest call of a function ran its first op
 
     def __enter__(self) -> Self:
         if self._is_open:
@@ -71,9 +75,9 @@ class Viewer(Watcher):
 
     def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
         if op.is_differentiable and op.kind is not Kind.SOURCE and not backward_pass.get():
-            self._saw(op.name, inputs, outputs[0], settings)
+            self._saw(op, inputs, outputs, settings)
 
-    def _saw(self, name: str, inputs: Sequence[Tensor], output: Tensor, settings: Settings) -> None:
+    def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> None:
         """An op of the forward pass has run."""
 
     def call_layer(self, layer: Module, call: Callable[[], Any]) -> Any:
@@ -92,11 +96,28 @@ class Viewer(Watcher):
 
     def _origin(self) -> Origin:
         frame: Any = inspect.currentframe()
-        names = []  # of minidl's own functions on the stack, innermost first
+        names = []  # of minidl's own functions that are running, innermost first
+        stack: list[Any] = []
         while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
             names += [] if "<locals>" in frame.f_code.co_qualname else [frame.f_code.co_name]  # not decorators
+            stack.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back
         in_layer = itertools.takewhile(lambda name: name != "forward", names)
         function = ["", *(name for name in in_layer if name[0].isalpha() and name not in _PLUMBING)][-1]
+        stack.append((frame.f_code, frame.f_lasti, function, self._running[-1:]))
+        if stack[-1] != self._first_stack[-1] or stack == self._first_stack:  # another call, or a loop's next turn
+            self._serial, self._first_stack = self._serial + 1, stack
         file, line = frame.f_code.co_filename, frame.f_lineno
-        return Origin(tuple(self._running), file, line, linecache.getline(file, line).strip(), function, frame.f_lasti)
+        return Origin(tuple(self._running), file, line, linecache.getline(file, line).strip(), function, self._serial)
+
+
+def index_tensors() -> list[Tensor]:
+    """The tensors in the index that is being applied. The op itself gets only copies of their arrays, as a setting."""
+    frame = inspect.currentframe()
+    found: dict[int, Tensor] = {}
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        if frame.f_code.co_filename == indexing.__file__:
+            arguments = [frame.f_locals.get(name) for name in ("key", "index")]
+            found |= {id(x): x for _, x in leaves(arguments) if isinstance(x, Tensor)}
+        frame = frame.f_back
+    return list(found.values())

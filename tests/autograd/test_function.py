@@ -185,3 +185,19 @@ def test_a_slope_from_off_the_tape_is_no_constant_whatever_its_values(slope, val
 
     with pytest.raises(RuntimeError, match="Cube has no second derivative"):
         minidl.autograd.functional.hessian(lambda x: Cube.apply(x).sum(), minidl.tensor(values))
+
+
+def test_forward_and_backward_may_read_their_tensors_with_numpy():
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return tensor(np.sin(x.numpy()))
+
+    def backward(ctx, dy):
+        with minidl.no_grad():
+            slope = np.cos(ctx.saved_tensors[0].numpy())
+        return dy * tensor(slope)
+
+    x = leaf([0.5, 1.0])
+    assert gradcheck(define(forward, backward), x)
+    with pytest.raises(RuntimeError, match="Mine has no second derivative"):
+        functional.hessian(lambda x: define(forward, backward)(x).sum(), x)

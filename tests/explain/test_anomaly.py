@@ -4,6 +4,7 @@ import pytest
 
 import minidl
 from minidl import layers as nn
+from minidl.explain.graph import COLORS
 from minidl.layers import functional as F
 
 
@@ -16,7 +17,7 @@ def model():
     return nn.Sequential(nn.Identity(), nn.Sequential(Root()), nn.Tanh())
 
 
-PLACE = r"in layer 1\.0 \(Root\)\n.*test_anomaly.py:12: return x.sqrt\(\)"
+PLACE = r"in layer 1\.0 \(Root\)\n.*test_anomaly.py:13: return x.sqrt\(\)"
 
 
 def test_forward_names_the_op_the_layer_and_the_line(device):
@@ -71,4 +72,5 @@ def test_a_norm_raises_no_false_alarm_and_folds_into_one_box(name):
     norm, x = nn.make_norm(name, (8, 3, 3)), minidl.randn(4, 8, 3, 3).requires_grad_()
     with minidl.Tape() as tape, minidl.detect_anomaly():
         norm(x).sum().backward()
-    assert tape.dot(fold=True).count("label=") == (2 if name == "none" else 3)
+    assert tape.dot(fold=True).count(COLORS["result"]) == (1 if name == "none" else 2)
+    assert all(box.users for box in tape._graph(True)[:-1])

@@ -5,13 +5,16 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
+from matplotlib.patches import FancyBboxPatch
 from matplotlib.path import Path
+from matplotlib.transforms import Bbox
 
 import minidl
 from benchmarks.workloads import INPUT_SHAPES, build
 from minidl import layers as nn
+from minidl.explain.scene import GREY
 from minidl.layers import functional as F
+from tests.explain.lectures import batch_norm, two_two_one
 
 NAMES = ['a<b & "$c$"', r"&lt; \N \l $\frac$ </td>", "back\\"]
 
@@ -45,8 +48,8 @@ def test_a_name_comes_out_as_typed_in_the_table_html_and_plot(name, tmp_path):
     tape = expression(name)
     assert str(tape).splitlines()[2].startswith(f"{name}  ")
     assert ElementTree.fromstring(tape._repr_html_()).find("tr/td").text == name
-    (text,) = [text for text in tape.plot(tmp_path / "tape.png").axes[0].texts if text.get_text() == name]
-    assert not text.get_parse_math()
+    texts = tape.plot(tmp_path / "tape.png").axes[0].texts
+    assert name in [text.get_text() for text in texts] and not any(text.get_parse_math() for text in texts)
     assert (tmp_path / "tape.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -60,6 +63,7 @@ def test_a_name_comes_out_as_typed_in_graphviz(name):
 def test_dot_has_an_arrow_for_each_use():
     dot = expression(NAMES[0]).dot()
     assert r'n0 [label="a<b &amp; \"$c$\"\lvalue -0.5\lgrad  -4.838\l"' in dot
+    assert r'[label="× (1 - t3²)\l= 0.7864\l"]' in dot
     assert dot.count("->") == 8
 
 
@@ -67,26 +71,35 @@ def test_dot_has_an_arrow_for_each_use():
     ("record", "fold", "count"),
     [
         (expression, None, 8),
-        (lambda: workload("cnn"), None, 15),
-        (lambda: workload("resnet20"), 2, 38),
+        (two_two_one, None, 10),
+        (two_two_one, False, 14),
+        (batch_norm, None, 9),
+        (lambda: workload("cnn"), None, 25),
+        (lambda: workload("resnet20"), 2, 103),
         (tangle, False, 25),
     ],
-    ids=["five ops", "cnn", "resnet20", "tangle"],
+    ids=["five ops", "2-2-1", "2-2-1 unfolded", "batch norm", "cnn", "resnet20", "tangle"],
 )
-def test_nothing_overlaps(record, fold, count):
-    figure = record().plot(fold=fold)
-    figure.draw_without_rendering()
-    axes = figure.axes[0]
-    boxes = [patch.get_window_extent() for patch in axes.patches if isinstance(patch, FancyBboxPatch)]
+def test_no_arrow_crosses_a_box_and_no_boxes_overlap(record, fold, count):
+    marks = record()._scene(fold).marks
+    boxes = [Bbox(mark.points) for mark in marks if mark.shape == "frame" and Bbox(mark.points).height > 20]
     assert len(boxes) == count
     assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
-    assert all(figure.bbox.count_contains(box.corners()) == 4 for box in boxes)
-    for text in axes.texts:
-        corners = text.get_window_extent().corners()
-        assert any(box.count_contains(corners) == 4 for box in boxes)
-    for arrow in (patch for patch in axes.patches if isinstance(patch, FancyArrowPatch)):
-        line = Path(axes.transData.transform(arrow._path_original.vertices))
+    for line in (Path(mark.points) for mark in marks if mark.shape == "line" and mark.color == GREY):
         assert not any(line.intersects_bbox(box.padded(-1), filled=False) for box in boxes)
+
+
+@pytest.mark.parametrize("record", [two_two_one, batch_norm])
+def test_a_plot_has_the_shape_of_a_slide_and_its_text_stays_clear(record):
+    figure = record().plot()
+    figure.draw_without_rendering()
+    boxes = [patch.get_window_extent() for patch in figure.axes[0].patches if isinstance(patch, FancyBboxPatch)]
+    texts = [text.get_window_extent().padded(-1) for text in figure.axes[0].texts]
+    assert figure.bbox.width > 2 * figure.bbox.height
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(texts, 2))
+    for text in texts:
+        assert figure.bbox.count_contains(text.corners()) == 4
+        assert all(box.count_contains(text.corners()) in (0, 4) for box in boxes)
 
 
 def test_plot_layers_draws_outputs_gradients_and_update_ratios():
