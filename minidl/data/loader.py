@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import is_array
+from minidl.backend.device import CPU, is_array
 from minidl.backend.random import Generator
 from minidl.data.datasets import Subset, TensorDataset
 from minidl.data.samplers import BatchSampler, RandomSampler, SequentialSampler, require_count
 from minidl.ops.creation import tensor
 from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
+from minidl.tensor.modes import watchers
 
 
 def default_collate(samples: Sequence[Any]) -> Any:
@@ -25,7 +26,9 @@ def default_collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, int | float | np.number | np.bool):
         return tensor(list(samples))
     if isinstance(first, Tensor) or is_array(first):
-        _require_alike([np.shape(sample) for sample in samples], "shapes")
+        _require_alike([getattr(sample, "shape", ()) for sample in samples], "shapes")
+        if not watchers.get() and all(_is_plain(sample, first.dtype) for sample in samples):
+            return Tensor(np.array([sample.array for sample in samples]))  # which spares an op for each sample
         return stack([sample if isinstance(sample, Tensor) else tensor(sample) for sample in samples])
     if isinstance(first, Mapping):
         _require_alike([set(sample) for sample in samples], "keys")
@@ -38,6 +41,10 @@ def default_collate(samples: Sequence[Any]) -> Any:
         f"cannot batch samples of type {type(first).__name__}. Return tensors, arrays, numbers or strings from "
         "__getitem__, alone or in tuples or dicts, or give the DataLoader a collate_fn."
     )
+
+
+def _is_plain(sample: Any, dtype: np.dtype) -> bool:
+    return type(sample) is Tensor and not sample.requires_grad and sample.device == CPU and sample.dtype == dtype
 
 
 def _require_alike(values: list[Any], what: str) -> None:

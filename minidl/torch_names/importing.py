@@ -1,7 +1,6 @@
 """Makes the modules `torch`, `torch.nn` and so on. Each only looks its names up in the homes that `table` gives it."""
 
 import importlib
-import pkgutil
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -31,7 +30,7 @@ class Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         homes = HOMES[module.__name__]
-        module._homes = [pkgutil.resolve_name(home) if isinstance(home, str) else home for home in homes]  # type: ignore[attr-defined]
+        module._homes = [importlib.import_module(home) if isinstance(home, str) else home for home in homes]  # type: ignore[attr-defined]
 
 
 class _Module(ModuleType):

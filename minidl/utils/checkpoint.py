@@ -21,6 +21,7 @@ from minidl.tensor.modes import grad_mode, watchers
 __all__ = ["checkpoint"]
 
 _SAMPLED_VALUES = 1000  # of each result, kept to tell whether the second run repeats the first
+_is_second_run = contextvars.ContextVar("is_second_run", default=False)  # in which a nested checkpoint must not forget
 
 
 def checkpoint(
@@ -35,9 +36,10 @@ def checkpoint(
     So, as in PyTorch, a batch norm in it updates its running statistics twice. If the second call gives another result,
     the backward pass raises. Under `compile`, `capture` or a `Tape`, this is a plain call. The two keywords are hints.
     """
-    if not grad_mode.get() or watchers.get():
+    if not grad_mode.get() or watchers.get() or _is_second_run.get():
         return function(*args, **kwargs)
     modes, random_state = contextvars.copy_context(), default_generator.get_state()
+    modes.run(_is_second_run.set, True)
     result, nodes = _record(function, args, kwargs)
     outline, samples, references = _outline(nodes), _samples(result), list(map(weakref.ref, nodes))
 

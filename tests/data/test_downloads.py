@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from minidl.data import downloads, load
+from minidl.vision import datasets
 from tests.data import forms
 from tests.data.forms import COLOUR, GREY, assert_same, put
 
@@ -81,6 +82,14 @@ def test_mnist_and_fashion_mnist_do_not_share_files(site):
 def test_a_mirror_with_the_wrong_bytes_is_passed_over(site):
     put(site.root / "first" / IMAGES, b"<html>Please log in</html>")
     assert_same(load("mnist"), GREY)
+
+
+@pytest.mark.parametrize(("name", "data", "place"), [("MNIST", GREY, "MNIST/raw"), ("CIFAR100", COLOUR, ".")])
+def test_a_vision_dataset_is_downloaded_into_its_root(name, data, place, site, tmp_path):
+    assert getattr(datasets, name)("root", download=True).class_to_idx
+    site.stop()
+    assert [label for _, label in getattr(datasets, name)("root", train=False)] == data.test.labels.tolist()
+    assert list((tmp_path / "root" / place).glob("*.gz")) and not site.cache.exists()
 
 
 def test_a_download_with_the_wrong_checksum_is_not_kept(site):

@@ -53,6 +53,12 @@ def test_strings_stay_and_python_floats_become_float32():
     assert (names, values.tolist(), values.dtype) == (["a", "b"], [0.5, 2], np.float32)
 
 
+def test_collating_keeps_gradients_and_promotes_dtypes_as_stack_does():
+    x = tensor([1.0, 2.0], requires_grad=True)
+    default_collate([tensor([0.0, 0.0]), x * 3]).sum().backward()
+    assert x.grad.tolist() == [3, 3] and default_collate([arange(2), x.detach()]).dtype == np.float32
+
+
 def test_each_pass_is_a_new_order_that_keeps_rows_together():
     loader = DataLoader(numbers(50), 8, shuffle=True, generator=Generator().manual_seed(0))
     first, second = (np.concatenate(labels_of(loader)).tolist() for _ in range(2))

@@ -143,16 +143,19 @@ def pad(img: Picture, padding: Size, fill: Fill = 0, padding_mode: str = "consta
     if len(border) not in (1, 2, 4) or min(border) < 0:
         raise ValueError(f"padding must be 1, 2 or 4 numbers of pixels, none negative, not {padding!r}.")
     left, top, right, bottom = border * (4 // len(border))
-    if padding_mode == "constant":
-        return _by_pillow(img, fill, lambda image, colour: ImageOps.expand(image, (left, top, right, bottom), colour))
-    if padding_mode not in ("edge", "reflect", "symmetric"):
+    if padding_mode not in ("constant", "edge", "reflect", "symmetric"):
         raise ValueError(f"padding_mode must be constant, edge, reflect or symmetric, not {padding_mode!r}.")
-
-    def continued(image: Image.Image, _: Any) -> Image.Image:
-        pixels, mode = np.asarray(image), padding_mode
-        return Image.fromarray(np.pad(pixels, [(top, bottom), (left, right), (0, 0)][: pixels.ndim], mode))  # type: ignore[call-overload]
-
-    return _by_pillow(img, 0, continued)
+    if padding_mode == "constant" and not isinstance(img, Tensor):
+        return _by_pillow(img, fill, lambda image, colour: ImageOps.expand(image, (left, top, right, bottom), colour))
+    (H, W), planes = height_and_width(img), img.cpu().numpy() if isinstance(img, Tensor) else _planes(img)
+    if padding_mode == "constant":
+        padded = np.empty((*planes.shape[:-2], top + H + bottom, left + W + right), planes.dtype)
+        padded[...] = np.reshape(fill, (-1, 1, 1)) if isinstance(fill, Sequence) else fill or 0
+        padded[..., top : top + H, left : left + W] = planes
+    else:
+        widths = [(0, 0)] * (planes.ndim - 2) + [(top, bottom), (left, right)]
+        padded = np.pad(planes, widths, padding_mode)  # type: ignore[call-overload]
+    return Tensor(padded).to(img.device) if isinstance(img, Tensor) else to_pil_image(Tensor(padded), img.mode)
 
 
 def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
@@ -160,7 +163,8 @@ def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
     H, W = height_and_width(img)
     if isinstance(img, Tensor) and 0 <= top <= H - height and 0 <= left <= W - width:
         return img[..., top : top + height, left : left + width]
-    return _by_pillow(img, 0, lambda image, _: image.crop((left, top, left + width, top + height)))
+    box = left, top, left + width, top + height
+    return _by_pillow(img, 0, lambda image, _: image.crop(box)) if isinstance(img, Tensor) else img.crop(box)
 
 
 def center_crop(img: Picture, output_size: Size) -> Picture:
