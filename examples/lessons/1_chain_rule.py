@@ -7,18 +7,17 @@
 # We start with one neuron, $h = \tanh(wx + b)$, and the loss $L = (h - x)^2$.
 
 # %%
-from checker import Exercises, variable
+from checker import Exercises
 
 import minidl
 
-minidl.manual_seed(1)
 x = minidl.tensor(2.0, requires_grad=True)
 w = minidl.tensor(-0.5, requires_grad=True)
 b = minidl.tensor(1.5, requires_grad=True)
 
 with minidl.Tape() as tape:
     h = (w * x + b).tanh()
-    loss = (h - x).square()
+    loss = (h - x) ** 2
 
 x.name, w.name, b.name, h.name, loss.name = "x", "w", "b", "h", "loss"
 print(tape)
@@ -33,22 +32,23 @@ print(tape)
 #
 # The first factor comes in from later ops, and the code calls it `dy`. The second concerns this op alone. So an op
 # needs only a short *rule*, and knows nothing of the rest of the program. Here are the engine's own rules at work.
-# Before you read each "receives" line, work it out from the table above.
+# Each line has the rule in names, then in numbers. Cover its end, and work it out from the table above.
 
 # %%
 for step in tape.steps(loss):
-    print(step, end="\n\n")
+    print(*step.formulas, sep="\n")
 
 # %% [markdown]
-# `x` was used twice, so it received twice: once from `sub` and once from `mul`. Its gradient is the sum of the two.
-# So did `t4`, since a square is a product with itself. That is why the tape is read newest first: by a value's turn,
-# all its users have reported.
+# `x` was used twice, so it has two lines with `+=`: one from `sub` and one from `mul`. Its gradient is their sum.
+# That is why the tape is read newest first: by a value's turn, all its users have reported. `print(step)` also shows
+# the code of each rule.
 #
-# A notebook shows the next picture. A script saves it in the current folder.
+# The next cell makes a page of the same steps. A notebook shows it, and a script saves it in the current folder, for
+# you to open in a browser. Click on it, and use the arrow keys.
 
 # %%
 print("x.grad =", x.grad)
-tape.plot("1_tape.png")
+tape.page("1_backward.html")
 
 # %% [markdown]
 # ## Is it true?
@@ -84,10 +84,11 @@ for _ in range(5):
 # ## Exercises
 #
 # Write each rule with tensor ops and no `backward()`. It gets `dy` and the op's inputs, and returns a gradient for
-# each input. Replace the `raise` line and run the cell. The check measures slopes as we did above.
+# each input. Replace the `raise` line and run the cell. The check tries it on random inputs, and refuses an
+# answer that has minidl do the exercise.
 
 # %%
-exercises = Exercises()
+exercises = Exercises(1)
 
 
 def sigmoid_backward(dy, x):
@@ -95,7 +96,7 @@ def sigmoid_backward(dy, x):
     raise NotImplementedError
 
 
-exercises.check_backward(sigmoid_backward, minidl.sigmoid, [variable(3)])
+exercises.check(sigmoid_backward)
 
 
 # %%
@@ -104,7 +105,7 @@ def divide_backward(dy, a, b):
     raise NotImplementedError
 
 
-exercises.check_backward(divide_backward, minidl.div, [variable(3), variable(3).abs() + 0.5])
+exercises.check(divide_backward)
 
 
 # %%
@@ -113,7 +114,7 @@ def used_twice_backward(dy, x):
     raise NotImplementedError
 
 
-exercises.check_backward(used_twice_backward, lambda x: x * x.sin(), [variable(3)])
+exercises.check(used_twice_backward)
 
 # %%
 exercises.report()

@@ -76,11 +76,11 @@ except RuntimeError as error:
 # %% [markdown]
 # ## Exercises
 #
-# Here the sums are your job: return each gradient in its input's exact shape. `t.sum(0)` drops axis 0, and
-# `t.sum(0, keepdim=True)` keeps it with length 1.
+# Here the sums are your job: return each gradient in its input's exact shape, without `sum_to_size`.
+# `t.sum(0)` drops axis 0, and `t.sum(0, keepdim=True)` keeps it with length 1.
 
 # %%
-exercises = Exercises()
+exercises = Exercises(2)
 
 
 def scale_rows_backward(dy, x, scale):
@@ -88,7 +88,7 @@ def scale_rows_backward(dy, x, scale):
     raise NotImplementedError
 
 
-exercises.check_backward(scale_rows_backward, minidl.mul, [variable(4, 3), variable(4, 1)])
+exercises.check(scale_rows_backward)
 
 
 # %%
@@ -97,7 +97,7 @@ def linear_backward(dy, x, w, b):
     raise NotImplementedError
 
 
-exercises.check_backward(linear_backward, lambda x, w, b: x @ w.T + b, [variable(4, 3), variable(2, 3), variable(2)])
+exercises.check(linear_backward)
 
 
 # %%
@@ -106,12 +106,7 @@ def unbroadcast(gradient, shape):
     raise NotImplementedError
 
 
-exercises.check_values(
-    unbroadcast,
-    lambda gradient, shape: gradient.sum_to_size(shape),
-    *[(variable(2, 3, 4), shape) for shape in [(4,), (2, 1, 4), (3, 1), (2, 3, 4), ()]],
-    hint="Broadcasting adds axes in front, and stretches axes of length 1. Sum over both kinds, and keep the second.",
-)
+exercises.check(unbroadcast)
 
 # %%
 exercises.report()

@@ -89,7 +89,7 @@ for epoch in range(5):
 # ## Exercises
 
 # %%
-exercises = Exercises()
+exercises = Exercises(3)
 
 
 def safe_log_softmax(z):
@@ -97,13 +97,7 @@ def safe_log_softmax(z):
     raise NotImplementedError
 
 
-exercises.check_values(
-    safe_log_softmax,
-    lambda z: z.log_softmax(1),
-    [variable(4, 3)],
-    [minidl.tensor([[1000.0, 999.0, 0.0], [-1000.0, -1001.0, -1003.0]]).double()],
-    hint="Subtracting a row's own maximum leaves its softmax as it was. And do not take the log of a p that may be 0.",
-)
+exercises.check(safe_log_softmax)
 
 
 # %%
@@ -112,7 +106,7 @@ def softmax_backward(dy, z):
     raise NotImplementedError
 
 
-exercises.check_backward(softmax_backward, lambda z: z.softmax(1), [variable(4, 3)])
+exercises.check(softmax_backward)
 
 
 # %%
@@ -131,7 +125,7 @@ class TemperedCrossEntropy(Function):
         raise NotImplementedError
 
 
-exercises.check_function(TemperedCrossEntropy, [variable(4, 3), onehot, 2.5])
+exercises.check(TemperedCrossEntropy)
 
 # %%
 exercises.report()

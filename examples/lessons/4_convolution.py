@@ -81,7 +81,8 @@ print("gradcheck:", gradcheck(Conv.apply, [x, w]))
 #
 # ## A whole network
 #
-# Nothing new happens in a CNN. Its tape is longer, so the picture folds each layer into one box.
+# Nothing new happens in a CNN. Its tape is longer, so the picture folds each layer into one box, with its
+# parameters above it.
 
 # %%
 model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8 * 13 * 13, 10))
@@ -99,7 +100,7 @@ tape.plot("4_cnn.png")
 # ## Exercises
 
 # %%
-exercises = Exercises()
+exercises = Exercises(4)
 
 
 def input_gradient(dy, w):
@@ -107,17 +108,7 @@ def input_gradient(dy, w):
     raise NotImplementedError
 
 
-def input_gradient_from_the_tape(dy, w):
-    x = variable(2, 2, 4, 5)
-    return minidl.autograd.grad(F.conv2d(x, w), x, dy)[0]
-
-
-exercises.check_values(
-    input_gradient,
-    input_gradient_from_the_tape,
-    [variable(2, 3, 3, 3), variable(3, 2, 2, 3)],
-    hint="Flip the taps along both image axes, swap the two channel axes, and pad dy by one less than the taps.",
-)
+exercises.check(input_gradient)
 
 
 # %%
@@ -126,12 +117,7 @@ def strided_backward(dy, x, w):
     raise NotImplementedError
 
 
-exercises.check_backward(
-    strided_backward,
-    lambda x, w: F.conv2d(x.view(1, 1, 1, -1), w.view(1, 1, 1, -1), stride=2).flatten(),
-    [variable(7), variable(3)],
-    [variable(9), variable(4)],  # the last input is never used
-)
+exercises.check(strided_backward)
 
 
 # %%
@@ -140,7 +126,7 @@ def max_pool_backward(dy, x):
     raise NotImplementedError
 
 
-exercises.check_backward(max_pool_backward, lambda x: x.view(-1, 2).amax(1), [variable(12)])
+exercises.check(max_pool_backward)
 
 # %%
 exercises.report()

@@ -104,7 +104,7 @@ for scale in (1, 2, 4):
 # ## Exercises
 
 # %%
-exercises = Exercises()
+exercises = Exercises(6)
 
 
 def hessian_times(f, w, v):
@@ -112,12 +112,7 @@ def hessian_times(f, w, v):
     raise NotImplementedError
 
 
-exercises.check_values(
-    hessian_times,
-    lambda f, w, v: hessian(f, w) @ v,
-    [lambda w: (w * w).sum().sin() + w[0] * w[1], variable(3), variable(3).detach()],
-    hint="H @ v is the gradient of the number (gradient of f) . v, so the first gradient must be on the tape.",
-)
+exercises.check(hessian_times)
 
 
 # %%
@@ -126,18 +121,7 @@ def largest_stable_rate(features):
     raise NotImplementedError
 
 
-def rate_from_the_tape(features):
-    matrix = hessian(lambda w: (features @ w - targets).square().mean(), variable(2))
-    return 2 / np.linalg.eigvalsh(matrix.numpy())[-1]
-
-
-exercises.check_values(
-    largest_stable_rate,
-    rate_from_the_tape,
-    [standardized],
-    [raw],
-    hint="The limit is 2 / (the largest eigenvalue of H). In H, mind the 2 from the square and the N from the mean.",
-)
+exercises.check(largest_stable_rate)
 
 
 # %%
@@ -154,7 +138,7 @@ class Cube(Function):
         raise NotImplementedError
 
 
-exercises.check_function(Cube, [variable(3)], twice=True)
+exercises.check(Cube)
 
 # %%
 exercises.report()

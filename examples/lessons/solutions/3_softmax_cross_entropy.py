@@ -1,5 +1,7 @@
 """Solutions to lesson 3. Each replaces the function of its name in the lesson."""
 
+from minidl.autograd import Function
+
 
 def safe_log_softmax(z):
     shifted = z - z.amax(1, keepdim=True)
@@ -11,7 +13,14 @@ def softmax_backward(dy, z):
     return p * (dy - (dy * p).sum(1, keepdim=True))
 
 
-class TemperedCrossEntropy:
+class TemperedCrossEntropy(Function):
+    @staticmethod
+    def forward(ctx, z, targets, temperature):
+        log_p = (z / temperature).log_softmax(1)
+        ctx.save_for_backward(log_p.exp(), targets)
+        ctx.temperature = temperature
+        return -(targets * log_p).sum() / len(z)
+
     @staticmethod
     def backward(ctx, dy):
         p, targets = ctx.saved_tensors

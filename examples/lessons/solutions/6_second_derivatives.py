@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.autograd import grad
+from minidl.autograd import Function, grad
 
 
 def hessian_times(f, w, v):
@@ -15,7 +15,12 @@ def largest_stable_rate(features):
     return 2 / np.linalg.eigvalsh(hessian.numpy()).max()
 
 
-class Cube:
+class Cube(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
     @staticmethod
     def backward(ctx, dy):
         (x,) = ctx.saved_tensors
