@@ -1,11 +1,14 @@
 import itertools
 import sys
+import threading
 import tracemalloc
 
 import minidl
 
 
-def test_ctrl_c_at_any_line_of_a_backward_pass_leaves_recording_on():
+def test_ctrl_c_at_any_line_of_a_backward_pass_leaves_recording_on(monkeypatch):
+    # A trace function, unlike a signal, can raise just before a `with` block releases its lock.
+    monkeypatch.setattr(sys.modules["minidl.tensor.backward"], "_accumulating", threading.RLock())
     x = minidl.ones(2, requires_grad=True)
     for line in itertools.count():
         loss, lines = (x * x).sum(), itertools.count()
