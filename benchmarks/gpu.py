@@ -1,22 +1,33 @@
-"""Milliseconds for a training step on the GPU, beside PyTorch's: python benchmarks/gpu.py [workload ...]
+"""Milliseconds for a training step on the GPU, beside PyTorch's: python -m benchmarks.gpu [workload ...]
 
 PyTorch gets channels_last, cuDNN autotuning and fused Adam. Both sides use TF32 in float32 convolutions, and autocast
-without loss scaling for float16. minidl's captured time includes copying the batch in and the loss out.
+without loss scaling for float16. minidl's captured time includes copying the batch in and the loss out. The columns
+"compiled" and "torch compile" are in a graph too. `cnn-own-batch` has a batch norm written in plain tensor ops.
 """
 
 import argparse
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from workloads import INPUT_SHAPES, build
+from benchmarks import variants, workloads
 
+INPUT_SHAPES = workloads.INPUT_SHAPES | {"cnn-own-batch": workloads.INPUT_SHAPES["cnn"]}
 DTYPES = ("float32", "float16")
-COLUMNS = ("first step (s)", "uncaptured", "torch eager", "captured", "torch graph", "torch compile")
-RATIOS = (("uncaptured", "torch eager"), ("captured", "torch graph"), ("captured", "torch compile"))
+COLUMNS = ("first step (s)", "uncaptured", "torch eager", "captured", "torch graph", "compiled", "torch compile")
+RATIOS = (("uncaptured", "torch eager"), ("captured", "torch graph"), ("compiled", "torch compile"))
+
+
+def build(library, name):
+    if name == "cnn-own-batch":
+        return variants.cnn_class(library, variants.own_batch_norm)
+    return workloads.build(library.nn, name)
 
 
 def milliseconds(step, wait, calls=20, rounds=5):
@@ -35,10 +46,10 @@ def milliseconds(step, wait, calls=20, rounds=5):
 def time_minidl(name, dtype):
     import minidl
 
-    model, x = build(minidl.nn, name).cuda(), minidl.randn(INPUT_SHAPES[name]).cuda()
+    model, x = build(minidl, name).cuda(), minidl.randn(INPUT_SHAPES[name]).cuda()
     labels, optimizer = minidl.randint(10, (len(x),)).cuda(), minidl.optim.Adam(model.parameters())
 
-    def step(x, labels):
+    def step(x, labels, model=model):
         optimizer.zero_grad()
         with minidl.autocast(enabled=dtype == "float16"):
             loss = minidl.nn.functional.cross_entropy(model(x), labels)
@@ -49,10 +60,12 @@ def time_minidl(name, dtype):
     start = time.perf_counter()
     step(x, labels).item()
     first_step, captured = time.perf_counter() - start, minidl.capture(step)
+    compiled = minidl.capture(partial(step, model=minidl.compile(model)))
     return {
         "first step (s)": first_step,
         "uncaptured": milliseconds(lambda: step(x, labels), minidl.cuda.synchronize, calls=5),
         "captured": milliseconds(lambda: captured(x, labels), minidl.cuda.synchronize),
+        "compiled": milliseconds(lambda: compiled(x, labels), minidl.cuda.synchronize),
     }
 
 
@@ -61,7 +74,7 @@ def time_torch(name, dtype, only_compile=False):
 
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())
-    model = build(torch.nn, name).cuda().to(memory_format=torch.channels_last)
+    model = build(torch, name).cuda().to(memory_format=torch.channels_last)
     x = torch.randn(INPUT_SHAPES[name], device="cuda").contiguous(memory_format=torch.channels_last)
     labels = torch.randint(10, (len(x),), device="cuda")
     optimizer = torch.optim.Adam(model.parameters(), fused=True, capturable=True)
@@ -90,15 +103,11 @@ def time_torch(name, dtype, only_compile=False):
     return {column: milliseconds(run, torch.cuda.synchronize) for column, run in steps.items()}
 
 
-def start_worker(side, name, dtype):
-    command = [sys.executable, __file__, name, "--worker", side, dtype]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-
-
-def result_of(worker):
+def in_own_process(side, case):
     """A worker's times. One that fails has printed why, and leaves its cells empty."""
-    output = worker.communicate()[0]
-    return {} if worker.returncode else json.loads(output.splitlines()[-1])
+    command = [sys.executable, "-m", "benchmarks.gpu", case[0], "--worker", side, case[1]]
+    worker = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    return {} if worker.returncode else json.loads(worker.stdout.splitlines()[-1])
 
 
 def main():
@@ -106,6 +115,8 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(INPUT_SHAPES))
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if unknown := set(options.workloads) - INPUT_SHAPES.keys():
+        parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(INPUT_SHAPES)}")
     if options.worker:
         side, dtype = options.worker
         case = options.workloads[0], dtype
@@ -119,12 +130,12 @@ def main():
         sys.exit(1)
     rows = {(name, dtype): {} for name in options.workloads for dtype in DTYPES}
     for case, row in rows.items():
-        row.update(result_of(start_worker("minidl", *case)))
+        row.update(in_own_process("minidl", case))
     if importlib.util.find_spec("torch"):
-        for worker in [start_worker("compile", *case) for case in rows]:  # all at once, to fill torch.compile's cache
-            result_of(worker)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # side by side, to fill torch.compile's cache
+            list(pool.map(partial(in_own_process, "compile"), rows))
         for case, row in rows.items():
-            row.update(result_of(start_worker("torch", *case)))
+            row.update(in_own_process("torch", case))
 
     headings = ["workload", "dtype", *COLUMNS, *(f"{ours} / {theirs}" for ours, theirs in RATIOS)]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")

@@ -1,6 +1,7 @@
 """Devices for the tests. `-k gpu` picks the tests that need a real GPU, and `-k standin` their stand-in twins."""
 
 import functools
+import shutil
 
 import pytest
 
@@ -44,3 +45,18 @@ def standin():
     """The stand-in for CuPy, installed."""
     with strict_cupy.installed() as cupy:
         yield cupy
+
+
+@pytest.fixture
+def page():
+    """A page of 1280x720 in headless Chromium. An error in one of its scripts fails the test."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        browser, errors = driver.chromium.launch(executable_path=chromium), []
+        page = browser.new_page(viewport={"width": 1280, "height": 720})
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        browser.close()
+    assert not errors

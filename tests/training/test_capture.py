@@ -9,6 +9,8 @@ from minidl import nn, optim
 from minidl.layers import functional as F
 from minidl.training.capture import capture
 
+CPU_NUMBER = minidl.tensor(1.0)  # its owner may change it, which no replay would follow
+
 
 def batch(seed, device, size=6, shape=(2, 4, 4)):
     rng = np.random.default_rng(seed)
@@ -209,6 +211,7 @@ CHANGES = {
     "new memory": lambda model, optimizer: setattr(model[6].weight, "data", model[6].weight.data * 2),
     "new buffer": lambda model, optimizer: setattr(model[1], "running_var", model[1].running_var * 2),
     "hook": lambda model, optimizer: model[2].register_forward_hook(lambda layer, args, y: y * 2),
+    "new layer": lambda model, optimizer: model.append(nn.Tanh()),
     "decay": lambda model, optimizer: optimizer.param_groups[0].update(weight_decay=0.5),
     "loaded state": lambda model, optimizer: optimizer.load_state_dict(optimizer.state_dict()),
 }
@@ -220,9 +223,9 @@ def test_a_change_from_outside_leads_to_a_new_graph(change, cuda_device):
         model = network(cuda_device)
         optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.5)
         step = wrap(trainer(model, optimizer))
-        for seed in range(7):
+        for seed in range(8):
             step(*batch(seed, cuda_device))
-            if seed == 2:
+            if seed == 3:  # after a replay that was checked in the quick way
                 change(model, optimizer)
         return [*model.state_dict().values(), optimizer.state[model[6].bias]["momentum_buffer"]]
 
@@ -275,6 +278,65 @@ def test_a_replay_spoils_a_graph_that_saved_the_old_weights(cuda_device):
         loss.backward()
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Upsample(scale_factor=1.5),
+        nn.Upsample(size=7, mode="bilinear"),
+        lambda x: F.pad(F.pad(x, (2, 1), "reflect"), (0, 0, -1, 2), "circular"),
+        lambda x: x.half() * minidl.tensor(2.0).sqrt() + minidl.tensor(1.0, device=x.device).add_(x.sum()),
+    ],
+)
+def test_the_gradient_of_an_input_through_resizing_or_constants(layer, cuda_device):
+    def saliency(x):
+        x = x.detach().requires_grad_()
+        layer(x).sin().sum().backward()
+        return x.grad
+
+    def program(wrap):
+        step = wrap(saliency)
+        return [step(batch(seed, cuda_device, size=1)[0]) for seed in range(4)]
+
+    assert_same_as_plain(program, cuda_device, python_calls=2)
+    np.testing.assert_allclose(program(capture)[3].cpu(), saliency(batch(3, "cpu", size=1)[0]), atol=0.05)
+
+
+def test_a_tensor_from_a_closure_may_be_replaced(cuda_device):
+    def program(wrap):
+        step, results = wrap(lambda x: x * factor[0]), []
+        for seed in range(8):
+            if seed % 4 == 0:
+                factor = minidl.full((2,), seed + 2.0, device=cuda_device)
+            results.append(step(batch(seed, cuda_device)[0]))
+        return results
+
+    assert_same_as_plain(program, cuda_device, python_calls=4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("afterwards", [None, lambda norm, x: norm(x * 2).mean(), lambda norm, x: norm.running_var + 1])
+def test_running_statistics_are_up_to_date_wherever_they_are_read(afterwards, compiled, cuda_device):
+    def program(wrap):
+        norms = nn.Sequential(nn.BatchNorm2d(2), nn.BatchNorm2d(2, momentum=None)).to(cuda_device)
+
+        def forward(x):
+            y = norms(x)
+            return afterwards(norms[0], x) if afterwards else y
+
+        step = wrap(minidl.compile(forward, disable=not compiled))
+        return [step(batch(seed, cuda_device)[0]) for seed in range(4)] + list(norms.buffers())
+
+    assert_same_as_plain(program, cuda_device, python_calls=2)
+
+
+def test_a_step_that_starts_to_read_statistics_in_its_second_call_is_refused(cuda_device):
+    norm, (x, _), looks = nn.BatchNorm2d(2).to(cuda_device), batch(0, cuda_device), iter([False, True])
+    step = capture(lambda x: (norm(x), next(looks) and norm.running_mean + 1))
+    step(x)
+    with pytest.raises(RuntimeError, match="same in every call"):
+        step(x)
+
+
 def test_a_bad_label_raises_at_the_next_read(cuda_device):
     model, (x, labels) = network(cuda_device), batch(0, cuda_device)
     step = capture(trainer(model, optim.SGD(model.parameters())))
@@ -290,6 +352,8 @@ def test_a_bad_label_raises_at_the_next_read(cuda_device):
     [
         (lambda x, schedule: x.sum().item(), "reading a GPU tensor"),
         (lambda x, schedule: minidl.ones(1).to("cuda"), "copying to the GPU"),
+        (lambda x, schedule: x * CPU_NUMBER.exp(), "copying to the GPU"),
+        (lambda x, schedule: x * minidl.tensor(0.0).add_(CPU_NUMBER), "copying to the GPU"),
         (lambda x, schedule: minidl.randint(3, (2,)), "random draw on the CPU"),
         (lambda x, schedule: x[x > 0], "mask"),
         (lambda x, schedule: schedule.step(), "scheduler"),

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from tests.backend.cuda.strict_array import enqueue, state, wait_for_device
 
 _DTYPES = {0: np.dtype("float32"), 1: np.dtype("float64"), 2: np.dtype("float16")}
-_WORKSPACE_BYTES = 48
+_WORKSPACE_BYTES, _NEEDS_TENSOR_CORES = 48, 2
 _objects = {}
 math_types_used = []
 
@@ -80,7 +80,8 @@ def _convolve(direction, handle, alpha, of_a, a, of_b, b, geometry, algorithm, w
     arrays = {role: _tensor(*pair, role == "w") for role, pair in zip(roles, pairs, strict=True)}
     g, (x, w, y) = _objects[geometry.value], (arrays[role] for role in "xwy")
     _check_call(handle, x.dtype, alpha, beta)
-    assert (g.mode, g.compute_type, algorithm) == (1, 0, 1) and size.value >= _WORKSPACE_BYTES and workspace.value
+    assert not _is_unsupported(g, algorithm)
+    assert (g.mode, g.compute_type) == (1, 0) and size.value >= _WORKSPACE_BYTES and workspace.value
     assert x.dtype == w.dtype == y.dtype and x.shape[1] == w.shape[1] * g.groups and y.shape[:2] == (len(x), len(w))
     assert y.shape[2] == 1 + (x.shape[2] + 2 * g.pad_h - (w.shape[2] - 1) * g.dilation_h - 1) // g.u
     assert y.shape[3] == 1 + (x.shape[3] + 2 * g.pad_w - (w.shape[3] - 1) * g.dilation_w - 1) // g.v
@@ -103,10 +104,15 @@ def _convolve(direction, handle, alpha, of_a, a, of_b, b, geometry, algorithm, w
     enqueue(work)
 
 
+def _is_unsupported(geometry, algorithm):
+    return algorithm == 0 or (algorithm == _NEEDS_TENSOR_CORES and geometry.math_type == 3)  # CUDNN_FMA_MATH
+
+
 def _estimate(handle, of_a, of_b, geometry, of_out, requested, returned, results):
-    returned.contents.value = 2
+    returned.contents.value = 3
     results[0].algorithm, results[0].status = 0, 3000  # not supported
-    results[1].algorithm, results[1].memory, results[1].math_type = 1, _WORKSPACE_BYTES, 0
+    results[1].algorithm, results[1].memory, results[1].math_type = _NEEDS_TENSOR_CORES, _WORKSPACE_BYTES, 0
+    results[2].algorithm, results[2].memory, results[2].math_type = 1, _WORKSPACE_BYTES, 0
 
 
 def _find(handle, of_a, a, of_b, b, geometry, of_out, out, requested, returned, results, workspace, size):
@@ -116,6 +122,7 @@ def _find(handle, of_a, a, of_b, b, geometry, of_out, out, requested, returned, 
 
 def _workspace_size(handle, of_a, of_b, geometry, of_out, algorithm, size):
     size.contents.value = _WORKSPACE_BYTES
+    return 3000 if _is_unsupported(_objects[geometry.value], algorithm) else 0
 
 
 _CONVOLUTION_FIELDS = "pad_h", "pad_w", "u", "v", "dilation_h", "dilation_w", "mode", "compute_type"
@@ -127,6 +134,7 @@ FUNCTIONS = {
     "cublasGemmEx": _gemm_ex,
     "cublasGemmStridedBatchedEx": _gemm_strided_batched_ex,
     "cudnnGetVersion": lambda: 91900,
+    "cudnnGetErrorString": lambda status: b"CUDNN_STATUS_NOT_SUPPORTED",
     "cudnnGetCudartVersion": lambda: 12090,
     "cudnnCreate": _create,
     "cudnnSetStream": _set_stream,

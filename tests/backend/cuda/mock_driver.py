@@ -33,6 +33,7 @@ class Driver:
         self.recorded = []  # the work of the latest graph
         self.replays = self.uploads = self.waits = 0
         self.violations = []
+        self.search_room = 0  # the bytes that cuDNN's latest search was given
         self._attributes = _ATTRIBUTES | {_MAJOR: architecture // 10, _MINOR: architecture % 10}
         self._blocks, self._kernel_names, self._kept = {}, {}, []
         self._handles = itertools.count(1024, 8)
@@ -114,13 +115,13 @@ class Driver:
     def cudaPointerGetAttributes(self, out, *_):
         _put(out, 2)  # device memory, on device 0
 
-    def _is_on_device(self, address):
+    def is_on_device(self, address):
         return any(start <= address < start + len(block) for start, block in self._blocks.items())
 
     def cudaMemcpyAsync(self, target, source, size, kind, stream, *_):
-        if self._is_on_device(target) and self._is_on_device(source):
+        if self.is_on_device(target) and self.is_on_device(source):
             return self.queue("copy", stream)
-        if self._is_on_device(source):
+        if self.is_on_device(source):
             ctypes.memset(target, 0, size)
         else:
             self.uploads += 1
@@ -217,6 +218,7 @@ class _Library:
                 self._stream = arguments[1].value or 0
             elif name.startswith("cudnnFind"):
                 arguments[9].contents.value = 1
+                self._driver.search_room = arguments[-1].value
                 self._driver.forbid_in_capture("timing cuDNN's algorithms")
             elif name.endswith("_v7"):
                 arguments[6].contents.value = 1

@@ -219,7 +219,7 @@ def load_kernels(open_library=fake_libraries.open_library):
     pathfinder = _module("cuda.pathfinder", load_nvidia_dynamic_lib=lambda name: SimpleNamespace(abs_path=name))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cuda.pathfinder", pathfinder)
-        patch.setattr(ctypes, "CDLL", open_library)
+        patch.setattr(ctypes, "CDLL", lambda name: open_library(name.partition("_")[0]))
         libraries = importlib.import_module("minidl.backend.cuda.libraries")
         libraries._open, libraries._path = open_library, lambda name: name
     for key, offers in list(seam._offers.items()):

@@ -1,6 +1,10 @@
 """What users meet around the GPU: errors, missing parts, the TF32 switch and random draws."""
 
+import ctypes
+import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +21,38 @@ def test_missing_cupy_names_the_extra(monkeypatch):
     assert not cuda.is_available() and "cuda12" in cuda.describe()["GPU"]
     with pytest.raises(RuntimeError, match="cuda12 or cuda13"):
         minidl.ones(1).cuda()
+
+
+def test_a_cupy_that_does_not_load_is_not_called_missing(monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").write_text("import a_library_of_cupy")
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "does not load (No module named 'a_library_of_cupy')" in cuda.describe()["GPU"]
+
+
+@pytest.mark.parametrize(
+    ("missing", "version", "report"),
+    [("", 12090, "9.19.0"), ("libcudnn_ops.so.9", 12090, "no libcudnn_ops.so.9"), ("", 13000, "is for CUDA 13")],
+)
+def test_an_incomplete_or_too_new_cudnn_is_reported(missing, version, report, standin, monkeypatch):
+    def load(path):
+        if path == missing:
+            raise OSError(f"no {path}")
+        functions = {f"{name}GetCudartVersion": lambda: version for name in ("cudnn", "cublas")}
+        return SimpleNamespace(cudnnGetVersion=lambda: 91900, **functions)
+
+    libraries = runpy.run_path(sys.modules["minidl.backend.cuda.libraries"].__file__)
+    finder = SimpleNamespace(load_nvidia_dynamic_lib=lambda name: SimpleNamespace(abs_path=f"lib{name}.so.9"))
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", finder)
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    assert report in libraries["describe"]()["cuDNN"]
+
+
+def test_each_thread_has_handles_of_its_own(standin):
+    from minidl.backend.cuda.products import _session
+
+    with ThreadPoolExecutor(1) as pool:
+        assert _session()[0].value == _session()[0].value != pool.submit(_session).result()[0].value
 
 
 def test_a_missing_driver_is_explained(standin, monkeypatch):

@@ -67,6 +67,8 @@ NORMS = {  # x, axes, the weight's shape, settings
     "instance": ((2, 8, 3, 5), (2, 3), None, {}),
     "layer, pool": ((3, 2, 4, 6), (1, 2, 3), (2, 4, 6), {"relu": True, "pool": True}),
     "layer over tokens": ((2, 3, 16), (2,), (16,), {}),
+    "layer, many long rows": ((70, 2056), (1,), (2056,), {"relu": True, "correction": 1}),
+    "groups of a vector": ((5, 3, 8), (2,), (3, 8), {}),
     "over channels": ((2, 8, 3, 2), (1,), (8, 1, 1), {}),
     "rms": ((3, 7), (1,), (7,), {"center": False}),
     "one weight for all": ((4, 3, 5), (0, 2), (), {}),
@@ -84,14 +86,16 @@ def test_normalize(shape, axes, affine, settings, dtype, used):
     assert "normalize_over_and_more" in used
 
 
+@pytest.mark.parametrize("by_rows", [False, True])
 @pytest.mark.parametrize("outlier", [0, 1e3])
-def test_a_large_mean_or_a_wild_first_value_costs_no_precision(outlier, used):
+def test_a_large_mean_or_a_wild_first_value_costs_no_precision(outlier, by_rows, used):
     x = draw((4000, 4), "float32") + 1e4
     x[0] += outlier
-    y, _, var = normalize_over(minidl.tensor(x, device="cuda"), None, None, axes=(0,), eps=0)
+    given = minidl.tensor(x.T if by_rows else x, device="cuda")
+    y, _, var = normalize_over(given, None, None, axes=(int(by_rows),), eps=0)
     exact = x.astype(float)
-    np.testing.assert_allclose(var.tolist()[0], exact.var(0), rtol=2e-6)
-    np.testing.assert_allclose(y.tolist(), (exact - exact.mean(0)) / exact.std(0), rtol=2e-6, atol=2e-6)
+    np.testing.assert_allclose(var.flatten().tolist(), exact.var(0), rtol=2e-6)
+    np.testing.assert_allclose((y.T if by_rows else y).tolist(), (exact - exact.mean(0)) / exact.std(0), 2e-6, 2e-6)
 
 
 def test_ties_and_nan_pass_through_a_fused_norm_as_through_the_layers(used):
@@ -128,6 +132,24 @@ def test_running_statistics_skip_a_bad_batch(momentum, used):
         expected = run("cpu")
     np.testing.assert_allclose(run("cuda"), expected, atol=1e-6)
     assert "update_running" in used
+
+
+def test_more_norms_than_one_launch_takes(used):
+    norms = minidl.nn.Sequential(*(minidl.nn.BatchNorm1d(1, momentum=n / 62) for n in range(62))).cuda()
+    step = minidl.capture(lambda x: [norm(x) for norm in norms])
+    for _ in range(2):
+        step(minidl.ones(2, 1, device="cuda"))
+    assert [norm.running_mean.item() for norm in norms] == pytest.approx([1 - (1 - n / 62) ** 2 for n in range(62)])
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint8"])
+def test_integers_are_added_by_index(dtype, used):
+    values = np.array([-(2**40) - 1, 3, 7]).astype(dtype)
+    x, places = minidl.tensor(values, device="cuda"), minidl.tensor([2, 0, 2], device="cuda")
+    np.testing.assert_array_equal(
+        x.index_add(0, places, x).cpu(), values + np.array([values[1], 0, values[::2].sum(dtype=dtype)], dtype)
+    )
+    assert "scatter" in used
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -209,6 +231,15 @@ def test_convolution(settings, dtype, used):
     assert ({"conv2d", "conv2d_input_gradient", "conv2d_weight_gradient"} <= used) == (dtype != "float64")
 
 
+def test_a_convolution_under_autocast_gives_a_row_major_float32_gradient(used):
+    x, w = draw((2, 4, 5, 5), "float32"), draw((6, 4, 3, 2), "float32")
+    compare(minidl.autocast()(lambda w: F.conv2d(minidl.tensor(x, device=w.device), w)), w, tolerance=4e-3)
+    w = minidl.tensor(w, device="cuda", requires_grad=True)
+    with minidl.autocast():
+        F.conv2d(minidl.tensor(x, device="cuda"), w).sum().backward()
+    assert "for_convolution" in used and w.grad.is_contiguous() and w.grad.dtype == minidl.float32
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("SGD", {"momentum": 0.9}), ("Adam", {"eps": 0.1, "eps_before_correction": True}), ("AdamW", {})],
@@ -216,7 +247,7 @@ def test_convolution(settings, dtype, used):
 def test_more_parameters_than_one_launch_takes(name, settings, used):
     def run(device):
         params = [
-            minidl.tensor(draw((n,), "float32"), device=device, requires_grad=True) for n in [*range(1, 70), 2500]
+            minidl.tensor(draw((n,), "float32"), device=device, requires_grad=True) for n in [*range(1, 86), 2500]
         ]
         optimizer, scaler = getattr(optim, name)(params, lr=0.1, **settings), optim.GradScaler(init_scale=4)
         for step in range(3):
