@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
             f"--plot needs a file name such as seen.png that is not one of the images, but got {args.plot}"
         )
     classifier = load_classifier(args.run, device=args.device, model=args.model, norm=args.norm)
-    inputs, seen, status = classifier.inputs, [], 0
+    inputs, status = classifier.inputs, 0
+    seen: list[Seen] = []
     for path in paths:
         try:
             if args.drawing:

@@ -51,8 +51,7 @@ async function look() {
     query.set("example", source);
     body = "";
   } else if (source === "pad") {
-    // toBlob would wait until the browser is idle.
-    body = Uint8Array.from(atob(pad.toDataURL().split(",")[1]), (letter) => letter.charCodeAt(0));
+    body = padAsPng();
   } else if (source.size > run.mostBytes) {
     throw new Error(`The limit for a file is ${run.mostBytes / 2 ** 20} MiB. Scale the photo down first.`);
   }
@@ -108,6 +107,13 @@ let last = null; // the pointer that is drawing, and where it was
 function wipe() {
   pen.fillStyle = ground;
   pen.fillRect(0, 0, pad.width, pad.height);
+}
+
+// At half its size, the ink is found in a fraction of the time. toBlob would wait until the browser is idle.
+function padAsPng() {
+  const copy = element("canvas", { width: pad.width / 2, height: pad.height / 2 });
+  copy.getContext("2d", { willReadFrequently: true }).drawImage(pad, 0, 0, copy.width, copy.height);
+  return Uint8Array.from(atob(copy.toDataURL().split(",")[1]), (letter) => letter.charCodeAt(0));
 }
 
 function placeOf(event) {

@@ -50,7 +50,7 @@ def _batch_like(example: Tensor, size: int) -> Tensor:
     rng, values = np.random.default_rng(size), move(example.array, CPU)
     batch = rng.choice(values, size)
     if batch.dtype.kind == "f":
-        batch += rng.normal(0, values.std(dtype=float) or 1, batch.shape)
+        batch = rng.normal(batch, values.std(dtype=float) or 1).astype(batch.dtype)
     else:  # such as tokens, of which only those in the example are known to be valid
         batch = rng.choice(values.ravel(), batch.shape)
     return Tensor(move(batch, example.device))

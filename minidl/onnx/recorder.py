@@ -67,7 +67,7 @@ class Recorder(Watcher):
         self.origin = ""
         self._paths = {id(layer): path for path, layer in model.named_modules()}
         self._layers: list[tuple[str, Module]] = [("", model)]
-        self._labels = {id(tensor): (tensor, name) for name, tensor in model.named_parameters()}
+        self._labels: dict[int, tuple[Tensor, str]] = {id(p): (p, name) for name, p in model.named_parameters()}
         self._constants: dict[tuple[int, tuple[Storage, int]], tuple[Tensor, str]] = {}
         self._overwritten: set[Storage] = set()  # the storages that hold values from the input since a write
 

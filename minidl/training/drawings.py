@@ -44,7 +44,8 @@ def _lightest_ink(picture: np.ndarray) -> np.ndarray:
         ground = np.maximum(_ground(plane, _WIDEST_STROKE / 2 * _SMALLEST), usual)
         return float(((plane - ground).clip(0) ** 4).sum())
 
-    channels, scores = picture.astype(np.float32) / 255, {}
+    is_grey = (picture == picture[0]).all()
+    channels, scores = picture[: 1 if is_grey else 3].astype(np.float32) / 255, {}
     for number, channel in enumerate(channels):
         small = _resized(channel, _SMALLEST / max(channel.shape))
         usual = _resized(ndimage.median_filter(_resized(small, 1 / 8), 9), shape=small.shape)
@@ -83,14 +84,10 @@ def _strokes(plane: np.ndarray) -> np.ndarray | None:
         return None
     mask = _main_marks(ink, _EDGE * strength)
     (box,) = ndimage.find_objects(mask.astype(np.uint8))
-
-    outline = mask & ~ndimage.minimum_filter(mask, 3)
-    contrasts = ndimage.morphological_gradient(plane, int(_SPECK * side) + 2)[outline]
-    is_shade = np.quantile(contrasts, 0.2) < 0.25 * strength  # ink has a sharp edge all around
     is_ruling = strength < _PALE and (mask[[0, -1]].any() or mask[:, [0, -1]].any())
     is_glare = strength < _PALE and np.median(plane) > 0.25  # a little lighter than a ground that is not dark
     is_speck = max(mask[box].shape) <= _SPECK * side
-    return None if is_shade or is_ruling or is_glare or is_speck else mask[box]
+    return None if is_ruling or is_glare or is_speck else mask[box]
 
 
 def _main_marks(ink: np.ndarray, threshold: float) -> np.ndarray:
