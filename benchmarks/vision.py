@@ -1,6 +1,7 @@
 """Seconds to open a training set and pass over it once, with minidl.vision and with torchvision, without workers.
 
-ROOT holds MNIST and CIFAR-10 in torchvision's folders. FOLDER, if given, has a folder of images a class.
+The two take turns, and the best of three rounds counts. ROOT holds MNIST and CIFAR-10 in torchvision's folders.
+FOLDER, if given, has a folder of images a class.
 
     python benchmarks/vision.py ROOT [FOLDER]
 """
@@ -55,7 +56,8 @@ def main():
     ours, theirs = cases(minidl, minidl.vision, args), cases(torch, torchvision, args)
     print("| data | minidl | torchvision |\n|---|--:|--:|")
     for name in ours:
-        print(f"| {name} | {seconds(minidl, ours[name]):.1f} s | {seconds(torch, theirs[name]):.1f} s |", flush=True)
+        rounds = [(seconds(minidl, ours[name]), seconds(torch, theirs[name])) for _ in range(3)]
+        print(f"| {name} |", *(f"{min(times):.1f} s |" for times in zip(*rounds, strict=True)), flush=True)
 
 
 if __name__ == "__main__":

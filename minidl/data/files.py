@@ -59,7 +59,7 @@ class File:
 
 
 @contextlib.contextmanager
-def reading(path: PurePath) -> Iterator[None]:
+def reading(path: PurePath | str) -> Iterator[None]:
     """Name `path` in whatever a decoder raises. On damaged input, decoders raise errors of nearly every type."""
     try:
         yield

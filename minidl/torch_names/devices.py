@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from minidl import cuda
+from minidl.backend import random
 from minidl.backend.device import CUDA, Device
-from minidl.backend.random import default_generator
 from minidl.tensor import Tensor
 
 
@@ -43,6 +43,8 @@ gpu = SimpleNamespace(
     synchronize=lambda device=None: cuda.synchronize(),
     is_bf16_supported=lambda: False,
     empty_cache=hint,
+    get_rng_state=lambda device=None: get_rng_state(),
+    set_rng_state=lambda new_state, device=None: set_rng_state(new_state),
 )
 absent = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)
 
@@ -70,9 +72,16 @@ class Cudnn:
         self._deterministic = wanted
 
 
+class Generator(random.Generator):
+    """A stream serves both devices, so `device` makes no difference."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        super().__init__()
+
+
 def get_rng_state() -> Tensor:
     """The position in the random stream, as a tensor of bytes. Draws on both devices follow that stream."""
-    return Tensor(np.array(bytearray(json.dumps(default_generator.get_state()).encode())))
+    return Tensor(np.array(bytearray(json.dumps(random.default_generator.get_state()).encode())))
 
 
 def set_rng_state(new_state: Tensor) -> None:
@@ -81,8 +90,4 @@ def set_rng_state(new_state: Tensor) -> None:
         state = json.loads(new_state.cpu().numpy().tobytes())
     except ValueError:
         raise ValueError("this random state is not minidl's, whose stream differs from PyTorch's. Seed anew.") from None
-    default_generator.set_state(state)
-
-
-gpu.get_rng_state = lambda device=None: get_rng_state()
-gpu.set_rng_state = lambda new_state, device=None: set_rng_state(new_state)
+    random.default_generator.set_state(state)

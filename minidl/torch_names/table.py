@@ -3,9 +3,14 @@
 from types import SimpleNamespace as Names
 from typing import Any
 
+import numpy as np
+
+from minidl.backend.random import manual_seed
+from minidl.optim.lr_scheduler import LRScheduler
 from minidl.torch_names import amp, devices, parallel, tensors
 
 _VERSION = "+minidl"  # after the release whose names and behaviour minidl follows
+_RANDOM = Names(manual_seed=manual_seed, get_rng_state=devices.get_rng_state, set_rng_state=devices.set_rng_state)
 
 HOMES: dict[str, list[Any]] = {
     "torch": [
@@ -14,13 +19,14 @@ HOMES: dict[str, list[Any]] = {
             autocast=amp.autocast,
             GradScaler=amp.GradScaler,
             device=devices.device,
-            get_rng_state=devices.get_rng_state,
-            set_rng_state=devices.set_rng_state,
+            dtype=np.dtype,
+            Generator=devices.Generator,
             set_float32_matmul_precision=devices.hint,
             use_deterministic_algorithms=devices.use_deterministic_algorithms,
             bfloat16=tensors.bfloat16,
         ),
-        tensors.cpu_types,
+        _RANDOM,
+        tensors.types_on("cpu"),
         "minidl",
     ],
     "torch.accelerator": [devices.gpu],
@@ -31,7 +37,7 @@ HOMES: dict[str, list[Any]] = {
     "torch.backends.cuda": [Names(matmul=Names(allow_tf32=False))],
     "torch.backends.cudnn": [devices.Cudnn()],
     "torch.backends.mps": [devices.absent],
-    "torch.cuda": [devices.gpu, tensors.cuda_types, "minidl.cuda"],
+    "torch.cuda": [devices.gpu, tensors.types_on("cuda"), "minidl.cuda"],
     "torch.cuda.amp": [Names(autocast=amp.cuda_autocast, GradScaler=amp.cuda_scaler)],
     "torch.distributed": [parallel.distributed],
     "torch.linalg": ["minidl.linalg"],
@@ -50,8 +56,9 @@ HOMES: dict[str, list[Any]] = {
     "torch.nn.utils": ["minidl.layers.utils"],
     "torch.nn.utils.parametrizations": ["minidl.layers.utils.parametrizations"],
     "torch.optim": ["minidl.optim"],
-    "torch.optim.lr_scheduler": ["minidl.optim.lr_scheduler"],
+    "torch.optim.lr_scheduler": [Names(_LRScheduler=LRScheduler), "minidl.optim.lr_scheduler"],
     "torch.optim.optimizer": ["minidl.optim"],
+    "torch.random": [_RANDOM],
     "torch.utils": [],
     "torch.utils.checkpoint": ["minidl.utils.checkpoint"],
     "torch.utils.data": [parallel.sampling, "minidl.data"],
@@ -60,13 +67,17 @@ HOMES: dict[str, list[Any]] = {
     "torch.utils.data.distributed": [parallel.sampling],
     "torch.utils.data.sampler": ["minidl.data"],
     "torch.utils.tensorboard": ["minidl.utils.tensorboard"],
+    "torch.version": [Names(cuda=None)],
     "torch.xpu": [devices.absent],
     "torchvision": [Names(__version__=f"0.28.0{_VERSION}")],
     "torchvision.datasets": ["minidl.vision.datasets"],
-    "torchvision.models": [],  # often imported and not used
     "torchvision.transforms": ["minidl.vision.transforms"],
     "torchvision.transforms.functional": ["minidl.vision.transforms.functional"],
     "torchvision.transforms.v2": ["minidl.vision.transforms"],
     "torchvision.transforms.v2.functional": ["minidl.vision.transforms.functional"],
     "torchvision.utils": ["minidl.vision.utils"],
+    # These are often imported and then not used.
+    "torch.onnx": [],
+    "torch.utils.model_zoo": [],
+    "torchvision.models": [],
 }

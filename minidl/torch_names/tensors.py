@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import CPU, CUDA
 from minidl.ops.creation import tensor, zeros
 from minidl.tensor import Tensor
 from minidl.tensor.core import Size
@@ -35,25 +34,24 @@ class Variable(metaclass=_AnyTensor):
         return data.detach().requires_grad_(requires_grad)
 
 
-class _TensorType:
+class _TensorType(type):
     """Such as `torch.cuda.LongTensor`: a dtype and a device in one. Call it with values, or with sizes for zeros."""
 
-    def __init__(self, dtype: str, device: str) -> None:
-        self.dtype, self.device = np.dtype(dtype), device
+    dtype: np.dtype
+    device: str
 
-    def __call__(self, *data: Any) -> Tensor:
+    def __call__(cls, *data: Any) -> Tensor:
         if len(data) == 1 and not isinstance(data[0], int | np.integer | Size):
-            return (data[0] if isinstance(data[0], Tensor) else tensor(data[0], self.dtype)).to(self.device, self.dtype)
-        return zeros(*data or (0,), dtype=self.dtype, device=self.device)
+            return (data[0] if isinstance(data[0], Tensor) else tensor(data[0], cls.dtype)).to(cls.device, cls.dtype)
+        return zeros(*data or (0,), dtype=cls.dtype, device=cls.device)
 
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, Tensor) and (value.dtype, value.device) == (self.dtype, self.device)
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Tensor) and (value.dtype, value.device) == (cls.dtype, cls.device)
 
 
-cpu_types, cuda_types = (
-    SimpleNamespace(**{f"{name}Tensor": _TensorType(dtype, device) for name, dtype in _DTYPES.items()})
-    for device in (CPU, CUDA)
-)
+def types_on(device: str) -> SimpleNamespace:
+    kinds = {f"{name}Tensor": {"dtype": np.dtype(code), "device": device} for name, code in _DTYPES.items()}
+    return SimpleNamespace(**{name: _TensorType(name, (), members) for name, members in kinds.items()})
 
 
 def extend_tensor() -> None:

@@ -1,5 +1,6 @@
 """Data sets in torchvision's folders. A sample is a Pillow image and its label, each passed through its transform."""
 
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -145,8 +146,10 @@ class CIFAR100(CIFAR10):
 
 
 def _open_as_rgb(path: str) -> Image.Image:
-    with reading(Path(path)), Image.open(path) as image:
-        return image.convert("RGB")
+    with reading(path), open(path, "rb", buffering=0) as file:
+        image = Image.open(io.BytesIO(file.read()))  # one read, where Pillow would make many small ones
+        image.load()
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
 class ImageFolder(_Images):

@@ -91,7 +91,8 @@ def test_a_scripts_exit_status_is_passed_on(run):
     ("code", "message"),
     [
         ("import torch; torch.fft", "no torch.fft.*docs/scripts.md"),
-        ("import torch; torch.onnx", "no torch.onnx.*docs/scripts.md"),
+        ("import torch; torch.onnx.export", "no torch.onnx.export.*docs/scripts.md"),
+        ("import torch; torch.data", "no torch.data"),
         ("import torch.jit", "no torch.jit.*docs/scripts.md"),
         ("from torch.nn import LSTM", "no torch.nn.LSTM.*docs/scripts.md"),
         ("from torchvision import models; models.vgg16()", "no torchvision.models.vgg16.*docs/scripts.md"),

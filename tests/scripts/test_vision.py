@@ -89,10 +89,14 @@ def test_fake_data_repeats():
     assert fake[1][0].shape == (1, 4, 5) and fake[1][0].equal(list(fake)[1][0]) and not fake[1][0].equal(fake[2][0])
 
 
-def test_both_ways_to_a_normalized_tensor_follow_the_formula():
+def test_all_ways_to_a_normalized_tensor_follow_the_formula():
     mean, std = (0.1, 0.2, 0.3), (0.5, 1, 2)
     expected = ((PIXELS / 255 - mean) / std).transpose(2, 0, 1).astype(np.float32)
-    for steps in ([T.ToTensor()], [T.v2.ToImage(), T.v2.ToDtype(minidl.float32, scale=True)]):
+    for steps in (
+        [T.ToTensor()],
+        [T.v2.ToImage(), T.v2.ToDtype(minidl.float32, scale=True)],
+        [T.PILToTensor(), T.ConvertImageDtype(minidl.float)],
+    ):
         result = T.Compose([*steps, T.Normalize(mean, std)])(IMAGE)
         np.testing.assert_allclose(result.numpy(), expected, atol=1e-6, strict=True)
 

@@ -7,6 +7,7 @@ from minidl.vision.transforms import functional
 from minidl.vision.transforms.fixed import (
     CenterCrop,
     Compose,
+    ConvertImageDtype,
     Grayscale,
     Lambda,
     Normalize,

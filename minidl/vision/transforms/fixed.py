@@ -70,6 +70,13 @@ class ToDtype(Module):
         raise TypeError(f"scaling goes between uint8 and floats, not from {img.dtype} to {self.dtype}.")
 
 
+class ConvertImageDtype(ToDtype):
+    """`ToDtype(dtype, scale=True)`."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        super().__init__(dtype, scale=True)
+
+
 class ToPILImage(Module):
     """A tensor (C, H, W) or an array (H, W, C), of bytes or of floats from 0 to 1, as a Pillow image."""
 

@@ -139,7 +139,7 @@ def vflip(img: Picture) -> Picture:
 
 def pad(img: Picture, padding: Size, fill: Fill = 0, padding_mode: str = "constant") -> Picture:
     """`padding` is one number, (sides, top and bottom), or (left, top, right, bottom)."""
-    border = (padding,) if isinstance(padding, int) else tuple(padding)
+    border = tuple(padding) if isinstance(padding, Sequence) else (padding,)
     if len(border) not in (1, 2, 4) or min(border) < 0:
         raise ValueError(f"padding must be 1, 2 or 4 numbers of pixels, none negative, not {padding!r}.")
     left, top, right, bottom = border * (4 // len(border))
