@@ -121,7 +121,7 @@ FUNCTIONAL = {
     "F.interpolate(a, (5, 3), mode='bilinear'), F.interpolate(a, 5, None, 'bilinear', True)": [(1, 1, 3, 4)],
     "F.interpolate(a, scale_factor=1.7, mode='bilinear'), F.interpolate(a[0], 1, None, 'linear', True)": [(1, 1, 3, 4)],
     "F.interpolate(a, scale_factor=(1.1, 2.2)), F.interpolate(a, scale_factor=1.1, mode='bilinear')": [(1, 1, 3, 4)],
-    "*[F.interpolate(a.detach(), None, s) for s in (1.2, 2.2)], F.interpolate(a, 7, mode='nearest-exact')": [(1, 1, 4)],
+    "F.interpolate(a, 7, mode='nearest-exact')": [(1, 1, 4)],
     "F.embedding(const([[2, 0], [2, 1]]), a), F.one_hot(const([2, 0]), 4), F.one_hot(const([[1], [2]]))": [M],
     "F.normalize(a), F.normalize(a, 1, 0), F.cosine_similarity(a, b), F.cosine_similarity(a, b, 0)": [M, (1, 4)],
     "F.dropout(a, 0.0), F.dropout(a, 1.0), F.dropout(a, training=False)": [V],

@@ -36,3 +36,12 @@ def test_forward_mode_matches_finite_differences(expression, shapes):
 def float_outputs(expression, inputs):
     """An output that has no gradient, such as a mask or a rank, is checked as a factor of the input's sum."""
     return tuple(y if y.is_floating_point() else y * inputs[0].sum() for y in evaluate(expression, inputs))
+
+
+def test_nearest_resampling_of_one_axis_picks_pytorchs_pixels():
+    # Only the values are compared: at these scales PyTorch's backward pass uses other pixels than its forward pass.
+    def results(library):
+        x = library.arange(4.0).view(1, 1, 4)
+        return [library.nn.functional.interpolate(x, scale_factor=scale).numpy() for scale in (1.2, 2.2)]
+
+    assert_same(results(minidl), from_pytorch("nearest, one axis", results), 0)
