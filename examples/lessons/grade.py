@@ -87,9 +87,12 @@ def find(given, lesson):
 
 
 def as_text(cell):
-    """A spreadsheet computes text that starts with one of these signs, unless an apostrophe comes first."""
+    """A spreadsheet computes text that starts with one of these signs, unless an apostrophe comes first.
+
+    Where the comma is the decimal mark, it also starts a new cell at each semicolon.
+    """
     cell = "".join(character if character.isprintable() else " " for character in cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return re.sub(r'(^|;)(?=[ "]*[-=+@])', r"\1'", cell)
 
 
 def mark(path, name, options):

@@ -28,12 +28,8 @@ class Equation(NamedTuple):
         """The formula in names, then in numbers if those are few, then its result. A picture has room for matrices."""
         sides: list[Pieces] = [[f"{gradient_of(self.source.name)} {'+=' if self.is_share else '='} {self.term}"]]
         arrays = [leaf.values for leaf in self.term.leaves() if leaf.op != "number"]
-        is_plain = not any("backward(" in piece for piece in self.term.with_values() if isinstance(piece, str))
-        if (
-            self.term.args
-            and is_plain
-            and all(x and (x.matrix is not None if drawn else x.fits_a_line) for x in arrays)
-        ):
+        is_small = all(x and (x.matrix is not None if drawn else x.fits_a_line) for x in arrays)
+        if self.term.args and self.term.op != "call" and is_small:
             sides.append(self.term.with_values())
         return [*sides, [self.result]] if self.result else sides
 
@@ -50,7 +46,7 @@ def incoming(entry: Entry) -> Term:
 
 def unopened(name: str, dy: Term) -> Term:
     """For a backward pass whose ops are not shown."""
-    return Term(f"{name}.backward", (), (dy,))
+    return Term("call", (), (dy,), f"{name}.backward")
 
 
 def forward_terms(operations: Sequence[Operation]) -> dict[Entry, Term]:
@@ -58,7 +54,10 @@ def forward_terms(operations: Sequence[Operation]) -> dict[Entry, Term]:
     terms: dict[Entry, Term] = {}
     for each in operations:
         args = [terms.get(entry) or _named(entry) for entry in [*each.inputs, *each.keys]]
-        terms[each.output] = term_of(each.name, args, each.output.shape, each.settings)
+        if each.op or each.name == "overwrite":
+            terms[each.output] = term_of(each.name, args, each.output.shape, each.settings)
+        else:  # a Function may be called add and do anything
+            terms[each.output] = Term("call", each.output.shape, tuple(args), each.name)
     return terms
 
 

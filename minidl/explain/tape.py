@@ -19,6 +19,7 @@ from minidl.explain.stepping import BackwardStep
 from minidl.explain.table import Table
 from minidl.explain.viewer import Call, Origin, Viewer, index_tensors
 from minidl.layers.module import Module, Parameter
+from minidl.ops.normalization import _standardize
 from minidl.tensor import Tensor
 from minidl.tensor.backward import Step, backward_steps
 from minidl.tensor.core import Node
@@ -173,9 +174,11 @@ class Tape(Viewer):
 
     def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
         super().computed(op, inputs, settings, outputs)
-        if op.name in ("detach", "overwrite") and not backward_pass.get():
+        if backward_pass.get() or (op.is_differentiable and op.kind is not Kind.SOURCE):
+            return
+        if op.name in ("detach", "overwrite"):
             self._note_offshoot(outputs[0], op.name, inputs[:1])
-        elif op.name == "assign" and not backward_pass.get():  # the rest of the target is as it was
+        elif op.name == "assign":  # the rest of the target is as it was
             self._note_offshoot(outputs[0], "put", [*self._past_of(outputs[0]), inputs[0]])
         elif op.name == "draw" and self._running:  # such as dropout's mask
             self._note_offshoot(outputs[0], "random", [])
@@ -193,7 +196,7 @@ class Tape(Viewer):
             operation.extras = [(Values(x.array), x.shape, x.dtype) for x in outputs[1:]]
             for name, x in zip(op.tensor_names[len(inputs) + 1 :], outputs[1:], strict=False):
                 self._note_offshoot(x, name, inputs)
-        if op.name == "standardize":
+        if op is _standardize:
             path = origin.calls[-1].path if origin.calls else ""
             self._norm_count[path] += 1
             label = f"{path}.*" if path else "*"

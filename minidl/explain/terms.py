@@ -25,7 +25,7 @@ _PREFIX = {"neg": "-", "bitwise_not": "~"}
 
 
 class Term(NamedTuple):
-    op: str  # an op's name; or "name", "gradient" or "number"
+    op: str  # an op's name; or "name", "gradient", "number" or "call"
     shape: Shape
     args: tuple[Term, ...] = ()
     about: Any = None  # a leaf's text or number, or the setting that is worth writing
@@ -158,4 +158,6 @@ def _spelled(term: Term, with_values: bool) -> tuple[Pieces, int]:
         return [*inner(0, _ATOM), f".{about}"], _ATOM
     if op == "index":
         return [*inner(0, _ATOM), "[", *(listed(1) or [about]), "]"], _ATOM
-    return [f"{printable(op)}(", *listed(0), ")" if about is None else f", {about})"], _ATOM
+    if op == "call":
+        return [f"{printable(about)}(", *listed(0), ")"], _ATOM
+    return [f"{op}(", *listed(0), ")" if about is None else f", {about})"], _ATOM

@@ -32,6 +32,10 @@ def test_a_folder_is_marked_with_the_instructors_checks_into_a_safe_csv(grade, t
     assert "ended its process" in row["notes"] and "wrong sign" in row["notes"]
 
 
+def test_text_stays_text_in_a_spreadsheet(grade):
+    assert [grade.as_text(x) for x in ("\t@a", "a;=1+1\r\n-b", "a-b")] == ["' @a", "a;'=1+1  -b", "a-b"]
+
+
 def test_an_endless_loop_is_stopped(grade, tmp_path):
     (tmp_path / "a.py").write_text("def sigmoid_backward(dy, x):\n    while True: print(x)")
     options = grade.argparse.Namespace(lesson=1, seconds=1, seed=0)

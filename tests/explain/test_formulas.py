@@ -59,6 +59,14 @@ def test_a_functions_backward_runs_only_once():
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("name", ["sum", "mul", "standardize", "permute"])
+def test_a_function_is_not_taken_for_the_op_of_its_name(name):
+    methods = {"forward": staticmethod(lambda ctx, x: 3 * x), "backward": staticmethod(lambda ctx, dy: 3 * dy)}
+    with minidl.Tape() as tape:
+        type(name, (Function,), methods).apply(named("a", 2.0, requires_grad=True)).backward()
+    assert f"t1 = {name}(a)" in tape.dot()
+
+
 def test_the_arrows_carry_the_local_derivatives():
     slopes = {(x.entry.name, box.entry.name): s for box in two_two_one()._graph(None) for x, s in box.slopes.items()}
     assert slopes == {
