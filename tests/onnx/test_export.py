@@ -135,6 +135,7 @@ FORMULAS = {
     "padding": lambda x: F.pad(F.pad(x, (1, 2), value=3), (2, 1), "reflect"),
     "resizing": lambda x: F.adaptive_max_pool2d(F.interpolate(x[:, None], (5, 7), mode="bilinear"), 2),
     "a pool without channels": lambda x: F.max_pool2d(x, 2, 1),
+    "pools that round up": lambda x: F.max_pool2d(x, 2, ceil_mode=True) + F.avg_pool2d(x, 2, ceil_mode=True),
     "a token for each sample": lambda x: minidl.cat([TABLE.view(1, 3, 4).expand(len(x), -1, -1), x], 1),
     "the batch on other axes": lambda x: (x.view(len(x), 1, 12) * x.view(1, len(x), 12)).flatten(1).sum(1),
     "expanding": lambda x: x[:, :1].expand(x.shape).permute(2, 0, 1).double().detach().float().clone(),
