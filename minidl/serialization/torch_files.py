@@ -126,7 +126,7 @@ class _Reader:
                     stack.append(_pop(stack, int(opcode.name[-1])))
                 case "APPEND" | "APPENDS":
                     items = marked if opcode.name == "APPENDS" else _pop(stack, 1)
-                    stack[-1].extend(items)
+                    stack[-1].extend(map(_finished, items))
                 case "SETITEM" | "SETITEMS":
                     items = marked if opcode.name == "SETITEMS" else _pop(stack, 2)
                     stack[-1].update(self.make_dict(list(zip(items[::2], items[1::2], strict=True))))
@@ -141,7 +141,7 @@ class _Reader:
                     stack.append(self.note_storage(*stack.pop()))
                 case _:
                     raise _unread(f"the pickle instruction {opcode.name}")
-        return stack.pop()
+        return _finished(stack.pop())
 
     def look_up(self, name: str) -> Any:
         """What stands for a class or function that the pickle names."""
@@ -159,7 +159,7 @@ class _Reader:
 
     def make_dict(self, pairs: Any = ()) -> dict[Any, Any]:
         self.reserve(64 * len(pairs))
-        return {_key(key): value for key, value in (pairs.items() if isinstance(pairs, dict) else pairs)}
+        return {_key(key): _finished(value) for key, value in (pairs.items() if isinstance(pairs, dict) else pairs)}
 
     def note_storage(self, _: str, element: str, key: str, _device: str, length: int, view: Any = None) -> _Storage:
         if view is not None:
@@ -216,6 +216,12 @@ def _unread(what: str) -> _Refusal:
 
 def _pop(stack: list[Any], count: int) -> tuple[Any, ...]:
     return tuple([stack.pop() for _ in range(count)][::-1])
+
+
+def _finished(value: Any) -> Any:
+    if isinstance(value, _Storage) or callable(value):
+        raise _unread("a bare storage or class")
+    return value
 
 
 def _key(key: Any) -> Any:

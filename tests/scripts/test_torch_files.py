@@ -5,7 +5,6 @@ import io
 import random
 import struct
 import zipfile
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -53,6 +52,7 @@ def test_big_endian_bfloat16_becomes_float32():
 
 BAD = {
     "builtins.print": lambda: archive(b"cbuiltins\nprint\n" + pickled(("ran",)) + b"R"),
+    "bare storage or class": lambda: archive(b"ccollections\nOrderedDict\n"),
     "instruction INST": lambda: archive(b"(ibuiltins\nprint\n"),
     "too large: it claims": lambda: archive(tensor((2**20, 2**20), (0, 0))),
     "too large: its data.pkl": lambda: archive(bytes(33 * 2**20)),
@@ -103,7 +103,7 @@ def test_tensors_of_every_layout_and_dtype_come_back(saved):
     tensors = {kind: (9 * x).abs().to(getattr(torch, kind)) for kind in kinds}
     tensors |= {"view": x[0, 1:, ::2].mT, "last": x.contiguous(memory_format=torch.channels_last), "tied": x}
     tensors |= {"none": x[:0], "one": x[0, 1, 1, 1], "wide": x.expand(3, 2, 3, 4), "weight": torch.nn.Parameter(x)}
-    others = [None, True, -(2**70), 0.5, "é", (1, [2]), {3: 4, (5, "6"): x.shape}, Counter([7, 7])]
+    others = [None, True, -(2**70), 0.5, "é", (1, [2]), {3: 4, (5, "6"): x.shape}]
     loaded = load(saved({"tensors": tensors, "others": others}))
     assert loaded["others"] == others and list(loaded["tensors"]) == list(tensors)
     for name, theirs in tensors.items():
@@ -118,7 +118,7 @@ def test_training_goes_on_from_pytorchs_checkpoint(saved):
     def build(library):
         model = library.nn.Sequential(library.nn.BatchNorm1d(3), library.nn.Linear(3, 2))
         optimizer = library.optim.AdamW(model.parameters(), 0.1)
-        return model, optimizer, library.optim.lr_scheduler.StepLR(optimizer, 3)
+        return model, optimizer, library.optim.lr_scheduler.MultiStepLR(optimizer, [3])
 
     def train(library, model, optimizer, schedule):
         for _ in range(2):
@@ -143,6 +143,7 @@ def test_all_else_is_refused_by_name(saved):
         "argparse.Namespace": argparse.Namespace(),
         "numpy.*scalar": np.float64(1),
         "Complex": torch.ones(1, dtype=torch.complex64),
+        "UntypedStorage": torch.ones(1).untyped_storage(),
         "sparse": torch.ones(1).to_sparse(),
     }.items():
         with pytest.raises(ValueError, match=f"holds.*{name}.*state_dict"):

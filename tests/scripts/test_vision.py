@@ -111,7 +111,7 @@ def test_normalizing_a_batch_stays_on_the_tape_and_the_device(device):
 TRANSFORMS = {
     "shrink": (lambda T: T.Resize(7), 1),
     "grow": (lambda T: T.Resize((20, 30), T.InterpolationMode.BICUBIC), None),
-    "Pillow's number": (lambda T: T.Resize([26], Image.NEAREST), 0),
+    "Pillow's number": (lambda T: T.Resize([9], Image.NEAREST), 0),
     "crop": (lambda T: T.CenterCrop((6, 11)), 0),
     "crop past the edge": (lambda T: T.CenterCrop((16, 23)), 0),
     "pad": (lambda T: T.Pad((1, 2, 3, 4), fill=7), 0),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
+from minidl.layers.functional import interpolate
 from minidl.ops.creation import as_tensor
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import get_default_dtype
@@ -185,6 +186,9 @@ def resize(
     (H, W), (height, width) = height_and_width(img), as_pair(size)
     if np.size(size) == 1:
         height, width = height * H // min(H, W), width * W // min(H, W)
+    if isinstance(img, Tensor) and _filter(interpolation) == Image.Resampling.NEAREST:
+        # For tensors, torchvision goes by a pixel's corner, where Pillow goes by its centre.
+        return interpolate(img.reshape(-1, 1, H, W), (height, width)).reshape(*img.shape[:-2], height, width)
     if not antialias and isinstance(img, Tensor) and (height < H or width < W):
         raise ValueError("an image is always smoothed as it shrinks, so leave out antialias=False.")
     return _by_pillow(img, 0, lambda image, _: image.resize((width, height), _filter(interpolation)))
