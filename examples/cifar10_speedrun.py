@@ -47,7 +47,7 @@ class Recipe:
 
 PRESETS = {
     "gpu": Recipe(),
-    "cpu": Recipe(widths=(32, 128, 128), batch_size=500, epochs=8, muon_lr=0.12, device="cpu", dtype="float32"),
+    "cpu": Recipe(widths=(32, 96, 128), batch_size=250, epochs=7, muon_lr=0.1, device="cpu", dtype="float32"),
 }
 
 

@@ -34,11 +34,12 @@ def capture(step: Step) -> Step:
         if not _can_capture():
             return step(*args, **kwargs)
         arguments = args, kwargs
-        given = dict(leaves(arguments))
-        if any(is_array(leaf) or (isinstance(leaf, Tensor) and leaf.device == CPU) for leaf in given.values()):
+        is_flat = not kwargs and all(type(each) is Tensor for each in args)  # the usual call, which needs no walk
+        given: dict[Any, Any] = dict(enumerate(args) if is_flat else leaves(arguments))
+        if any(leaf.device == CPU if isinstance(leaf, Tensor) else is_array(leaf) for leaf in given.values()):
             return step(*args, **kwargs)
 
-        key = list(given), map_leaves(_signature, arguments), _switches()
+        key = list(given), list(map(_signature, args)) if is_flat else map_leaves(_signature, arguments), _switches()
         case = next((case for case in cases if case.key == key and case.footprint.modes_match()), None) or _Case(key)
         result = case.call(step, arguments, [leaf for leaf in given.values() if _is_data(leaf)])
         cases[:] = [case, *(other for other in cases if other is not case)][:_KEPT_CASES]
@@ -140,7 +141,7 @@ def _is_data(leaf: Any) -> bool:
 
 def _signature(leaf: Any) -> Any:
     if _is_data(leaf):
-        return leaf.shape, leaf.dtype
+        return leaf.array.shape, leaf.array.dtype
     if isinstance(leaf, Tensor):
         return id(leaf), id(leaf.array), leaf, leaf.array  # held, so that the ids are not reused
     if not isinstance(leaf, Hashable):

@@ -26,7 +26,7 @@ from minidl.training.operands import Operands
 from minidl.training.tripwires import tripwires
 
 _ABSENT = object()
-_ARRAY, _NODE = operator.attrgetter("array"), operator.attrgetter("_node")
+_ARRAY, _NODE, _MODE = map(operator.attrgetter, ["array", "_node", "training"])
 
 
 class _Container(NamedTuple):
@@ -77,14 +77,16 @@ class _Snapshot:
         self._views = [each.values() if isinstance(each, dict) else each for each in self._full]
         self._tensors, self._lengths = tensors, list(map(len, self._full))
         self._contents = list(self._present_contents())
+        self._nodes = list(map(_NODE, tensors))
 
     def _present_contents(self) -> Iterator[Any]:
-        return itertools.chain(*self._views, map(_ARRAY, self._tensors), map(_NODE, self._tensors))
+        return itertools.chain(*self._views, map(_ARRAY, self._tensors))
 
     def still_holds(self) -> bool:
         return (
             not any(self._empty)
             and list(map(len, self._full)) == self._lengths
+            and list(map(_NODE, self._tensors)) == self._nodes
             and all(map(operator.is_, self._present_contents(), self._contents))
         )
 
@@ -101,8 +103,11 @@ class Footprint(Watcher):
         self._optimizer: Any = None  # the one that was used last
         self._containers: dict[int, _Container] = {}
         self._held: dict[int, _Held] = {}
-        self._modes: list[tuple[Module, bool]] = []
+        self._modules: list[Module] = []
+        self._modes: list[bool] = []
+        self._irrelevant: set[int] = set()  # containers that no graph depends on
         self._grads: dict[int, _Grad] = {}
+        self._read_grads: list[_Grad] = []
         self._written: dict[int, Storage] = {}
         self._followed: set[tuple[int, str]] = set()
         self._left_behind: list[tuple[dict[str, Any], str, Any]] = []
@@ -158,7 +163,9 @@ class Footprint(Watcher):
         if id(holder) not in self._holders:
             self._holders[id(holder)] = holder
             if isinstance(holder, Module):
-                self._modes.append((holder, holder.training))
+                self._modules.append(holder)
+                self._modes.append(holder.training)
+                self._irrelevant |= {id(holder._hooks), id(holder._buffer_is_saved)}  # the hooks are a level further in
             self._remember(type(holder).__name__, vars(holder))
 
     def _remember(self, owner: str, value: Any) -> None:
@@ -197,7 +204,8 @@ class Footprint(Watcher):
             overwrite(Tensor(values), tensor)
         for holder in self._newcomers.values():
             self._watch(holder)
-        self._left_behind = [(vars(module), "training", module.training) for module, _ in self._modes]
+        self._read_grads = [grad for grad in self._grads.values() if grad.read]
+        self._left_behind = [(vars(module), "training", module.training) for module in self._modules]
         self._left_behind += [(vars(grad.tensor), "_grad", grad.tensor._grad) for grad in self._grads.values()]
 
     def _part_new_tensors_from(self, targets: list[Array]) -> None:
@@ -227,8 +235,8 @@ class Footprint(Watcher):
 
     def modes_match(self) -> bool:
         """Whether modules are in the same modes, and the same gradients are None, as when the step was called."""
-        return all(module.training == mode for module, mode in self._modes) and all(
-            (tensor._grad is None) == (before is None) for tensor, before, read in self._grads.values() if read
+        return list(map(_MODE, self._modules)) == self._modes and all(
+            (tensor._grad is None) == (before is None) for tensor, before, _ in self._read_grads
         )
 
     def change(self) -> str | None:
@@ -239,8 +247,9 @@ class Footprint(Watcher):
             return self._change(self._snapshot.left_out, self._followed)
         if change := self._change(self._containers.values(), self._followed) or self._replaced_tensor():
             return change
+        relevant = {key: each for key, each in self._containers.items() if key not in self._irrelevant}
         scheduled = {group for group, _ in self._followed}
-        self._snapshot = _Snapshot(self._containers, scheduled, [held.tensor for held in self._held.values()])
+        self._snapshot = _Snapshot(relevant, scheduled, [held.tensor for held in self._held.values()])
         return None
 
     def _change(self, containers: Iterable[_Container], ignored: set[tuple[int, str]]) -> str | None:
@@ -260,8 +269,8 @@ class Footprint(Watcher):
 
     def before_replay(self) -> None:
         """Bring gradients that the step reads or adds to where the graph expects them."""
-        for tensor, before, read in self._grads.values():
-            if read and before is not None and tensor._grad is not None and tensor._grad.array is not before.array:
+        for tensor, before, _ in self._read_grads:
+            if before is not None and tensor._grad is not None and tensor._grad.array is not before.array:
                 before.array[...] = tensor._grad.array
 
     def after_replay(self) -> None:

@@ -116,7 +116,7 @@ class Driver:
         _put(out, 2)  # device memory, on device 0
 
     def is_on_device(self, address):
-        return any(start <= address < start + len(block) for start, block in self._blocks.items())
+        return address in self._blocks or any(0 <= address - at < len(block) for at, block in self._blocks.items())
 
     def cudaMemcpyAsync(self, target, source, size, kind, stream, *_):
         if self.is_on_device(target) and self.is_on_device(source):
