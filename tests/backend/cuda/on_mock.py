@@ -13,7 +13,8 @@ import minidl
 from minidl import nn, optim
 from minidl.backend import device
 from minidl.layers import functional as F
-from minidl.training import MODELS, Settings, Trainer
+from minidl.models import MODELS
+from minidl.training import Settings, Trainer
 
 MiB = 2**20
 KERNEL_FILES = sorted((Path(minidl.__file__).parent / "backend" / "cuda").glob("*.cu"))
