@@ -226,7 +226,7 @@ def test_graphs_that_are_pushed_out_return_their_memory(driver):
     for extra in range(48):
         assert_replayed(driver, lambda: double(minidl.zeros(2**20 + extra, device="cuda")))  # noqa: B023
         peaks.append(driver.held())
-    assert peaks[-1] < 1.1 * peaks[20]
+    assert peaks[-1] < peaks[20] + 16 * MiB
 
 
 def test_a_gradient_keeps_its_memory_after_its_graph_has_gone(driver):
