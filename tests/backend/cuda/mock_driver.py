@@ -9,7 +9,9 @@ import ctypes
 import itertools
 import mmap
 import os
+import site
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 _CAPACITY = 15 << 30
@@ -196,6 +198,8 @@ class Driver:
                 self._kept += [capsule, function := function_type(self._answer(name))]
                 capsules[name] = api.PyCapsule_New(ctypes.cast(function, pointer), api.PyCapsule_GetName(capsule), None)
 
+        folder = str(Path(pathfinder.__file__).parents[2])  # NVRTC and CUDA's headers lie beside it, off the usual path
+        site.getsitepackages = lambda: [folder]
         find, load = pathfinder.load_nvidia_dynamic_lib, ctypes.CDLL
         pathfinder.load_nvidia_dynamic_lib = lambda name: (
             SimpleNamespace(abs_path=f"/mock/lib{name}.so") if name in ("cudnn", "cublas") else find(name)
