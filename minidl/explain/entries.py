@@ -56,7 +56,9 @@ class Values:
             cells = [["mean", written(self.mean, 2)], ["std ", written(self.std, 2)]]
         else:
             largest = abs(matrix[np.isfinite(matrix)].astype(float)).max(initial=0)
-            if matrix.size > 1 and matrix.dtype.kind == "f" and 0 < largest < 100:  # all to the largest's last place
+            if (
+                matrix.size > 1 and matrix.dtype.kind == "f" and 1e-300 < largest < 100
+            ):  # all to the largest's last place
                 matrix = matrix.astype(float).round(2 - math.floor(math.log10(largest)))
             cells = [[written(value, 3 if matrix.size > 1 else 4) for value in row] for row in matrix.tolist()]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

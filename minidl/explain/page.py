@@ -21,11 +21,14 @@ class Page:
         template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
         marks, steps = "\n".join(map(_svg, scene.marks)), "\n".join(map(_step, scene.steps))
         width, height = map(math.ceil, scene.size)
+        self._height = min(height + 200, 720)  # with room for the formulas
         self.html = template.substitute(width=width, height=height, font_size=FONT_SIZE, marks=marks, steps=steps)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's keys, styles and script apart from the notebook's.
-        frame = 'title="The backward pass" sandbox="allow-scripts" style="width: 100%; height: 640px; border: 0"'
+        frame = (
+            f'title="The backward pass" sandbox="allow-scripts" width="100%" height="{self._height}" frameborder="0"'
+        )
         return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
     def __repr__(self) -> str:

@@ -99,8 +99,9 @@ def test_in_a_notebook_the_buttons_and_keys_work_and_names_stay_text(page):
     page.set_content(tape.page()._repr_html_())
     frame = page.frame_locator("iframe")
     frame.get_by_label("Next step").click()
-    page.keyboard.press("ArrowRight")
-    assert frame.locator("#count").text_content() == "step 2 of 3"
+    frame.get_by_text("step 1 of 3").wait_for(timeout=10_000)
+    frame.locator("body").press("ArrowRight")
+    frame.get_by_text("step 2 of 3").wait_for(timeout=10_000)
     assert set(names) <= set(frame.locator("svg text").all_text_contents())
     assert frame.locator("img").count() == 0
 
