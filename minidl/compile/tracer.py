@@ -18,6 +18,7 @@ from minidl.compile.symbolic import SIMPLE_EXPONENTS
 from minidl.compile.trace import Call, Slot
 from minidl.ops.creation import _full
 from minidl.ops.elementwise import pow
+from minidl.ops.pooling import max_pool
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import Number
 from minidl.tensor.fusable import Fusable
@@ -96,6 +97,8 @@ class Tracer(Watcher):
                 is_worthwhile = is_worthwhile or x._node is not None or x.array.size > SMALL
             else:
                 return None
+        if op is max_pool and not is_waiting and self.generates and any(n % 2 for n in inputs[0].shape[-2:]):
+            return self._plainly(op, "its own kernel keeps the order in memory of a map of odd size")
         if is_waiting or (is_worthwhile if self.generates else op in patterns.NORMS):
             return self._put_off(op, inputs, settings, inputs[0].device)
         return None
