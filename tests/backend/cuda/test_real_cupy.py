@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,15 @@ def on_mock(architecture, *arguments):
     return subprocess.run(command, cwd=HERE.parents[2], env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_the_cuda_path(architecture):
-    result = on_mock(architecture, HERE / "on_mock.py")
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_the_cuda_path_on_two_architectures():
+    with ThreadPoolExecutor() as pool:
+        for result in pool.map(lambda architecture: on_mock(architecture, HERE / "on_mock.py"), ["sm_75", "sm_90"]):
+            assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_cupy_refuses_what_its_stand_in_refuses():
-    result = on_mock("sm_75", HERE / "test_strict_cupy.py", "-k", "gpu and (mix_in or host_traffic)")
+    chosen = "gpu and (mix_in or host_traffic) and not product"  # CuPy's own @ needs the real cuBLAS
+    result = on_mock("sm_75", HERE / "test_strict_cupy.py", "-k", chosen)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
 
 

@@ -36,7 +36,7 @@ def test_a_bad_index_wraps_and_a_sum_is_an_array(cuda_device):
         lambda xp, x: x.get(),
         lambda xp, x: xp.asarray(np.ones(2)),
         lambda xp, x: x[x > 0],
-        lambda xp, x: x @ x,
+        pytest.param(lambda xp, x: x @ x, id="product"),
         lambda xp, x: xp.stack([x] * 9),
     ],
 )
