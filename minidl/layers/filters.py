@@ -1,25 +1,39 @@
 """A convolution's operands. On a GPU they are put in cuDNN's order once, for the forward and the backward pass."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from minidl.backend.device import CUDA
 from minidl.tensor import Tensor
+from minidl.tensor.core import Node
 from minidl.tensor.dtypes import float16, float32, product_type
-from minidl.tensor.fusable import fusable
-from minidl.tensor.modes import autocast_mode, grad_mode
+from minidl.tensor.fusable import Fusable, as_gradient
+from minidl.tensor.modes import Settings, autocast_mode, grad_mode
 from minidl.tensor.primitive import Kind
 
 
-@fusable(Kind.OTHER)
+class _Copy(Fusable):
+    """The gradient of a copy needs no input, so none is saved, and a later write to the weight does no harm."""
+
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+        return outputs[-1]
+
+    def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        return [dy if grad_mode.get() else as_gradient(node.saved(dy.array, wanted)[0], node.inputs[0])]
+
+
 def _for_convolution(x: Tensor, *, dtype: np.dtype) -> Tensor:
     return x.to(dtype)
 
 
+_copy = _Copy(_for_convolution, Kind.OTHER, outputs=["y"])
+
+
 def _prepared(x: Tensor) -> Tensor:
     narrows = CUDA in autocast_mode.get() and x.dtype == float32
-    return _for_convolution(x, dtype=float16 if narrows else x.dtype)
+    return _copy(x, dtype=float16 if narrows else x.dtype)
 
 
 def convolution_operands(name: str, input: Tensor, weight: Tensor) -> Sequence[Tensor]:

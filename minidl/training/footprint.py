@@ -5,7 +5,6 @@ those addresses, their Python settings must be as they were, and what the step d
 """
 
 import functools
-import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,14 +18,14 @@ from minidl.optim import Optimizer
 from minidl.optim.update import Update
 from minidl.tensor import Tensor
 from minidl.tensor.core import Node, Storage
-from minidl.tensor.modes import Settings, Watcher, watched_by
+from minidl.tensor.modes import Settings, Watcher, watched_by, watchers
 from minidl.tensor.primitive import Op
 from minidl.tensor.writes import Write, overwrite
 from minidl.training.operands import Operands
 from minidl.training.tripwires import tripwires
 
 _ABSENT = object()
-_ARRAY, _NODE, _MODE = map(operator.attrgetter, ["array", "_node", "training"])
+_ARRAY, _NODE, _MODE = map(operator.itemgetter, ["array", "_node", "training"])
 
 
 class _Container(NamedTuple):
@@ -67,28 +66,38 @@ class _Grad(NamedTuple):
     read: bool  # whether the step used the old gradient, and did not just replace it
 
 
-class _Snapshot:
-    """What some containers and tensors hold, as one list, which is compared without a loop in Python."""
+class _Snapshot(Watcher):
+    """Copies of some containers, and what some tensors hold. Comparing them takes no loop in Python."""
 
-    def __init__(self, containers: dict[int, _Container], left_out: set[int], tensors: list[Tensor]) -> None:
-        self.left_out = [containers[key] for key in left_out if key in containers]
-        watched = [container.now for key, container in containers.items() if key not in left_out]
-        self._empty, self._full = [each for each in watched if not each], [each for each in watched if each]
-        self._views = [each.values() if isinstance(each, dict) else each for each in self._full]
-        self._tensors, self._lengths = tensors, list(map(len, self._full))
-        self._contents = list(self._present_contents())
-        self._nodes = list(map(_NODE, tensors))
+    wants_plain_ops = False
 
-    def _present_contents(self) -> Iterator[Any]:
-        return itertools.chain(*self._views, map(_ARRAY, self._tensors))
+    def __init__(self, containers: list[Any], tensors: list[Tensor]) -> None:
+        self._containers, self._copies = containers, [each.copy() for each in containers]
+        self._attributes = list(map(vars, tensors))
+        self._arrays = list(map(_ARRAY, self._attributes))
+        self._leaves = [each for each in self._attributes if "_node" in each]
+        self._others = [each for each in self._attributes if "_node" not in each]  # requiring grad would lengthen them
+        self._grad_states = self._present_grad_states()
+
+    def _present_grad_states(self) -> list[Any]:
+        return [*map(_NODE, self._leaves), sum(map(len, self._others))]
 
     def still_holds(self) -> bool:
-        return (
-            not any(self._empty)
-            and list(map(len, self._full)) == self._lengths
-            and list(map(_NODE, self._tensors)) == self._nodes
-            and all(map(operator.is_, self._present_contents(), self._contents))
-        )
+        """False if in doubt. `==` passes over identical entries, so it reaches a tensor only if that is a new one."""
+        token = watchers.set((self,))
+        try:
+            return (
+                self._containers == self._copies
+                and all(map(operator.is_, map(_ARRAY, self._attributes), self._arrays))
+                and self._present_grad_states() == self._grad_states
+            )
+        except Exception:  # from `stand_in`, or from the `==` of whatever else a user has put there
+            return False
+        finally:
+            watchers.reset(token)
+
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> None:
+        raise LookupError("a tensor with equal values is still another tensor")
 
 
 class Footprint(Watcher):
@@ -103,7 +112,7 @@ class Footprint(Watcher):
         self._optimizer: Any = None  # the one that was used last
         self._containers: dict[int, _Container] = {}
         self._held: dict[int, _Held] = {}
-        self._modules: list[Module] = []
+        self._modules: list[dict[str, Any]] = []  # the attributes of each
         self._modes: list[bool] = []
         self._irrelevant: set[int] = set()  # containers that no graph depends on
         self._grads: dict[int, _Grad] = {}
@@ -113,6 +122,7 @@ class Footprint(Watcher):
         self._left_behind: list[tuple[dict[str, Any], str, Any]] = []
         self._start = Node(None, np.empty(0)).number  # higher numbers were given out during the step
         self._snapshot: _Snapshot | None = None
+        self._scheduled: list[_Container] = []  # the optimizers' groups, which change too often for the snapshot
         self.operands = Operands(graph, earlier and earlier.operands)
         for holder in earlier._holders.values() if earlier else ():
             self._watch(holder)
@@ -163,7 +173,7 @@ class Footprint(Watcher):
         if id(holder) not in self._holders:
             self._holders[id(holder)] = holder
             if isinstance(holder, Module):
-                self._modules.append(holder)
+                self._modules.append(vars(holder))
                 self._modes.append(holder.training)
                 self._irrelevant |= {id(holder._hooks), id(holder._buffer_is_saved)}  # the hooks are a level further in
             self._remember(type(holder).__name__, vars(holder))
@@ -205,7 +215,7 @@ class Footprint(Watcher):
         for holder in self._newcomers.values():
             self._watch(holder)
         self._read_grads = [grad for grad in self._grads.values() if grad.read]
-        self._left_behind = [(vars(module), "training", module.training) for module in self._modules]
+        self._left_behind = [(module, "training", module["training"]) for module in self._modules]
         self._left_behind += [(vars(grad.tensor), "_grad", grad.tensor._grad) for grad in self._grads.values()]
 
     def _part_new_tensors_from(self, targets: list[Array]) -> None:
@@ -244,12 +254,14 @@ class Footprint(Watcher):
         if change := self.operands.change():
             return change
         if self._snapshot and self._snapshot.still_holds():
-            return self._change(self._snapshot.left_out, self._followed)
+            return self._change(self._scheduled, self._followed)
         if change := self._change(self._containers.values(), self._followed) or self._replaced_tensor():
             return change
-        relevant = {key: each for key, each in self._containers.items() if key not in self._irrelevant}
-        scheduled = {group for group, _ in self._followed}
-        self._snapshot = _Snapshot(relevant, scheduled, [held.tensor for held in self._held.values()])
+        groups = {group for group, _ in self._followed} & self._containers.keys()
+        self._scheduled, left_out = [self._containers[key] for key in groups], groups | self._irrelevant
+        steady = [container.now for key, container in self._containers.items() if key not in left_out]
+        if all(type(holder).__eq__ is object.__eq__ for holder in self._holders.values()):  # unlike a dataclass's
+            self._snapshot = _Snapshot(steady, [held.tensor for held in self._held.values()])
         return None
 
     def _change(self, containers: Iterable[_Container], ignored: set[tuple[int, str]]) -> str | None:

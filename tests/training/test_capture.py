@@ -211,6 +211,7 @@ CHANGES = {
     "new memory": lambda model, optimizer: setattr(model[6].weight, "data", model[6].weight.data * 2),
     "new buffer": lambda model, optimizer: setattr(model[1], "running_var", model[1].running_var * 2),
     "hook": lambda model, optimizer: model[2].register_forward_hook(lambda layer, args, y: y * 2),
+    "equal buffer": lambda model, optimizer: setattr(model[1], "num_batches_tracked", model[1].num_batches_tracked + 0),
     "new layer": lambda model, optimizer: model.append(nn.Tanh()),
     "decay": lambda model, optimizer: optimizer.param_groups[0].update(weight_decay=0.5),
     "loaded state": lambda model, optimizer: optimizer.load_state_dict(optimizer.state_dict()),

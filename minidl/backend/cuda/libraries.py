@@ -30,10 +30,8 @@ def _open(name: str) -> Any:
         for part in ("graph", "ops", "cnn"):
             ctypes.CDLL(str(path.with_name(path.name.replace("cudnn", f"cudnn_{part}"))))
     library = ctypes.CDLL(str(path))
-    needed, offered = (
-        getattr(library, f"{name}GetCudartVersion")() // 1000,
-        cupy.cuda.runtime.driverGetVersion() // 1000,
-    )
+    needed = getattr(library, f"{name}GetCudartVersion")() // 1000
+    offered = cupy.cuda.runtime.driverGetVersion() // 1000
     if needed > offered:  # with wheels for two versions of CUDA installed, the newer one is found
         raise RuntimeError(f"{path} is for CUDA {needed}, but the driver has CUDA {offered}; uninstall that copy")
     return library
@@ -44,7 +42,7 @@ def _why_unusable(name: str, load: Callable[[str], Any] | None = None) -> str | 
         (load or _open)(name)
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
-        return f"unusable ({reason}). It comes with the extra cuda12 or cuda13"
+        return f"unusable ({reason}); it comes with the extra cuda12 or cuda13"
     return None
 
 

@@ -236,7 +236,9 @@ def test_a_convolution_under_autocast_gives_a_row_major_float32_gradient(used):
     compare(minidl.autocast()(lambda w: F.conv2d(minidl.tensor(x, device=w.device), w)), w, tolerance=4e-3)
     w = minidl.tensor(w, device="cuda", requires_grad=True)
     with minidl.autocast():
-        F.conv2d(minidl.tensor(x, device="cuda"), w).sum().backward()
+        y = F.conv2d(minidl.tensor(x, device="cuda"), w)
+    w.data.zero_()  # the backward pass has the float16 copy
+    y.sum().backward()
     assert "for_convolution" in used and w.grad.is_contiguous() and w.grad.dtype == minidl.float32
 
 
