@@ -123,7 +123,7 @@ class Footprint(Watcher):
         self._start = Node(None, np.empty(0)).number  # higher numbers were given out during the step
         self._snapshot: _Snapshot | None = None
         self._scheduled: list[_Container] = []  # the optimizers' groups, which change too often for the snapshot
-        self.operands = Operands(graph, earlier and earlier.operands)
+        self.operands: Operands = Operands(graph, earlier.operands if earlier else None)
         for holder in earlier._holders.values() if earlier else ():
             self._watch(holder)
 
