@@ -164,7 +164,7 @@ from minidl.tensor.dtypes import int64 as long
 from minidl.tensor.modes import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from minidl.tensor.modes import no_grad as inference_mode
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These load on first use, which keeps `import minidl` light.
 _LAZY_MODULES = ("compat", "data", "explain", "lab", "onnx", "training", "utils", "vision")

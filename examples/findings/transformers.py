@@ -27,6 +27,6 @@ if args.finding == "warmup":
             for group in groups:
                 print(group.model, *group.cells()[2:5], group.mishaps, sep="  ")
 else:
-    size = {"epochs": 1, "lrs": [3e-3]} if args.small else {"epochs": 6, "lrs": [1e-3, 3e-3, 1e-2], "seeds": 5}
+    size = {"epochs": 1, "lrs": [3e-3]} if args.small else {"epochs": 5, "lrs": [1e-3, 3e-3, 1e-2], "seeds": 4}
     model, out = f"vit:depth={1 if args.small else 4},width=64,patch=7", args.out / "pointwise"
     print(lab.compare(["layer", "dyt", "derf"], model=model, baseline="layer", out=out, **shared, **size))
