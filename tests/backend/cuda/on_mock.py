@@ -185,10 +185,10 @@ def test_the_mock_notices_what_a_capture_forbids(driver):
 # Launches
 
 
-@pytest.mark.parametrize("compiled", [True, False])
-def test_resnet20_in_float16_takes_at_most_240_kernels(compiled, trainer_for, driver):
-    advance(trainer_for("resnet20", dtype="float16", **({} if compiled else {"compile": False})).steps())
-    assert 150 < len(own_kernels(driver)) <= (240 if compiled else 250)
+@pytest.mark.parametrize(("settings", "most"), [({}, 240), ({"compile": False}, 250)])
+def test_resnet20_in_float16_takes_few_kernels(settings, most, trainer_for, driver):
+    advance(trainer_for("resnet20", dtype="float16", **settings).steps())
+    assert 150 < len(own_kernels(driver)) <= most
     assert len(driver.recorded) - len(own_kernels(driver)) == 65  # 21 convolutions and a linear layer, less one dx
 
 
@@ -248,7 +248,7 @@ def test_a_norm_over_tokens_needs_little_scratch(layer, driver):
     x = minidl.ones(8192, 512, dtype=minidl.float16, device="cuda", requires_grad=True)
     before = still_held(driver)
     layer.cuda()(x).backward(x.detach())
-    assert driver.held() - before <= 3.25 * x.array.nbytes  # y, dx and x.grad
+    assert driver.held() - before <= 2.25 * x.array.nbytes  # y and x.grad
 
 
 def test_a_search_for_algorithms_counts_the_pools_spare_memory_as_free(driver):
