@@ -53,9 +53,10 @@ h2 { margin: 2.2rem 0 .4rem; font-size: 1.25rem }
 img { display: block; max-width: 100%; margin: .8rem 0 }
 div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem 1rem .25rem 0; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
+th, td { padding: .25rem .8rem .25rem 0; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
 pre { background: #f3f3f3; padding: .8rem; white-space: pre-wrap }
-.results { white-space: nowrap; font-size: .9rem }
+.results { white-space: nowrap; font-size: .8rem }
+.results td:nth-child(-n+2) { white-space: normal; overflow-wrap: anywhere; min-width: 4rem }
 p { color: #555 }
 </style>
 <h1>Norm comparison</h1>"""

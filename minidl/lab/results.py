@@ -173,4 +173,4 @@ def _best(rates: list[Group]) -> Group:
 def _outlook(difference: Difference) -> str:
     if difference.pairs < LEAST_SEEDS:
         return f"only {difference.pairs} in common"
-    return f"about {difference.seeds_needed} would" if difference.seeds_needed else "nor would 1,000"
+    return f"about {difference.seeds_needed} seeds would" if difference.seeds_needed else "nor would 1,000"
