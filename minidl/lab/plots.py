@@ -74,7 +74,7 @@ def curves(comparison: Comparison, curve: Curve, xlabel: str, ylabel: str, *, lo
             whole = [line for line, run in zip(lines, group.runs, strict=True) if run.status == "ok"]
             if whole := [line for line in whole if len(line[0]) == longest]:
                 style["markevery"] = longest // 10 if longest > _MOST_MARKERS else 1
-                axes.plot(whole[0][0], np.mean([values for _, values in whole], axis=0), **style)
+                axes.plot(whole[0][0], np.array([values for _, values in whole]).mean(0), **style)
         axes.set(xlabel=xlabel, ylabel=ylabel)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
     low, high = (reduce(each.dataLim.intervaly[i] for each in panels) for i, reduce in enumerate((min, max)))
