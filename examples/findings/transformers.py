@@ -19,9 +19,9 @@ shared = {"batch_sizes": [64], "validation": 0.1} | ({"limit": 256, "image_size"
 if args.finding == "warmup":
     models = [f"vit:depth={1 if args.small else 8},width=64,patch=7,pre_norm={pre}" for pre in ("true", "false")]
     for warmup in (0, 2 if args.small else 100):
-        size = {"epochs": 1 if args.small else 4}
+        size = {"epochs": 1, "lrs": [3e-3]} if args.small else {"epochs": 4, "lrs": [1e-3, 3e-3]}
         options = {"schedule": "constant", "warmup": warmup, "out": args.out / f"warmup-{warmup}", **shared, **size}
-        comparison = lab.compare(["layer"], models=models, lrs=[1e-3, 3e-3], **options)
+        comparison = lab.compare(["layer"], models=models, **options)
         print(f"\nWith {warmup} steps of warm-up")
         for groups in comparison.groups().values():
             for group in groups:

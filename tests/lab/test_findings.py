@@ -36,7 +36,7 @@ def test_smoother_loss(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count("top Hessian eigenvalue") == 2
 
 
-@pytest.mark.parametrize(("finding", "runs"), [("warmup", 8), ("pointwise", 3)])
+@pytest.mark.parametrize(("finding", "runs"), [("warmup", 4), ("pointwise", 3)])
 def test_transformers(finding, runs, tmp_path, monkeypatch):
     monkeypatch.setattr("minidl.lab.report.figures", lambda comparison: [])
     monkeypatch.setattr(sys, "argv", ["transformers", finding, "--small", "--out", str(tmp_path)])
