@@ -17,6 +17,7 @@ def python_blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)])
+@pytest.mark.slow
 def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(python_blocks(page)), encoding="utf-8")
     environment = os.environ | {"MPLBACKEND": "agg"}

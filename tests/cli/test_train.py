@@ -58,6 +58,7 @@ def test_a_run_on_the_sample_learns_and_fills_its_folder(cli):
     assert f"{lines[1]['test_accuracy']:.2%}" in cli("eval", folder).splitlines()[11]
 
 
+@pytest.mark.slow
 def test_the_default_run_reaches_85_percent(tmp_path, no_curves):
     if reason := why_not_fast("cpu"):
         pytest.skip(f"slow without the fast kernels: {reason}")
@@ -119,6 +120,7 @@ def test_a_gpu_run_resumes_on_either_device_and_is_used_on_the_cpu(train, at_ste
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_sigkill_at_random_moments_changes_no_bit(cli, train):
     train, rng, folder = [*train, "--epochs", str(4 * KILLS)], random.Random(0), Path("broken")
     cli(*train, "--out", "whole")

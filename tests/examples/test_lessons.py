@@ -39,6 +39,7 @@ def test_a_notebook_is_its_script(lesson):
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
+@pytest.mark.slow
 def test_an_unsolved_notebook_runs_to_its_end_and_says_what_is_left(lesson, run):
     output = run("\n".join(source for kind, source in cells(notebook_of(lesson)) if kind == "code"))
     assert output.endswith(f"0 of {len(WRONG[lesson])} exercises solved.\nLeft to do: {', '.join(WRONG[lesson])}\n")
@@ -46,6 +47,7 @@ def test_an_unsolved_notebook_runs_to_its_end_and_says_what_is_left(lesson, run)
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
+@pytest.mark.slow
 def test_the_solutions_pass(lesson, run):
     output = run(filled_in(lesson))
     assert output.endswith("{0} of {0} exercises solved.\n".format(len(WRONG[lesson])))

@@ -48,6 +48,7 @@ def by_check(report):
 
 
 @pytest.mark.parametrize("name", nn.norm_names())
+@pytest.mark.slow
 def test_every_built_in_norm_passes(name):
     report = lab.check_norm(name)
     assert not report.faults, str(report)

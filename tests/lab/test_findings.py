@@ -22,6 +22,7 @@ def run_small(name, out, monkeypatch):
     return variables
 
 
+@pytest.mark.slow
 def test_small_batches(tmp_path, monkeypatch, capsys):
     errors = run_small("small_batches", tmp_path, monkeypatch)["results"]["mlp"]
     assert errors.shape == (2, 2, 1)
@@ -30,6 +31,7 @@ def test_small_batches(tmp_path, monkeypatch, capsys):
     assert f"mlp  group norm  batch size  2  {errors[0, 1, 0]:4.1f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_smoother_loss(tmp_path, monkeypatch, capsys):
     variables = run_small("smoother_loss", tmp_path, monkeypatch)
     assert np.all(np.array(variables["rows"]) > 0)
@@ -37,6 +39,7 @@ def test_smoother_loss(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("finding", "runs"), [("warmup", 4), ("pointwise", 3)])
+@pytest.mark.slow
 def test_transformers(finding, runs, tmp_path, monkeypatch):
     monkeypatch.setattr("minidl.lab.report.figures", lambda comparison: [])
     monkeypatch.setattr(sys, "argv", ["transformers", finding, "--small", "--out", str(tmp_path)])

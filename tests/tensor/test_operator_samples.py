@@ -14,6 +14,7 @@ IN_PART |= {f"nn.functional.interpolate.{mode}" for mode in ("area", "bicubic")}
 
 
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, ["torch", "expecttest"])), reason="needs torch, expecttest")
+@pytest.mark.slow
 def test_a_sample_is_right_or_clearly_refused():
     # Importing the samples changes PyTorch's global settings, so they get a process of their own.
     command = [sys.executable, "-m", "tests.tensor.operator_samples", "--json"]

@@ -164,6 +164,7 @@ caching._CacheLocator.ensure_cache_path = refuse
 
 
 @pytest.mark.parametrize(("pattern", "kept"), [("*.nbi", 0), ("*.nbc", 0.5)], ids=["empty index", "cut code"])
+@pytest.mark.slow
 def test_a_damaged_cache_is_made_again(pattern, kept, tmp_path):
     python(COPY, NUMBA_CACHE_DIR=str(tmp_path))
     for path in (files := list(tmp_path.rglob(pattern))):
@@ -173,6 +174,7 @@ def test_a_damaged_cache_is_made_again(pattern, kept, tmp_path):
     assert after.stderr == ""
 
 
+@pytest.mark.slow
 def test_an_edit_to_any_kernel_file_reaches_the_machine_code(tmp_path):
     shutil.copytree(Path(minidl.__file__).parent, tmp_path / "minidl", ignore=shutil.ignore_patterns("__pycache__"))
     code = f"import os; os.chdir({str(tmp_path)!r}); import minidl; print((minidl.ones(2**16) * 6 / 2)[0].item())"

@@ -19,12 +19,14 @@ def on_mock(architecture, *arguments):
     return subprocess.run(command, cwd=HERE.parents[2], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_cuda_path_on_two_architectures():
     with ThreadPoolExecutor() as pool:
         for result in pool.map(lambda architecture: on_mock(architecture, HERE / "on_mock.py"), ["sm_75", "sm_90"]):
             assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_cupy_refuses_what_its_stand_in_refuses():
     chosen = "gpu and (mix_in or host_traffic) and not product"  # CuPy's own @ needs the real cuBLAS
     result = on_mock("sm_75", HERE / "test_strict_cupy.py", "-k", chosen)
@@ -34,6 +36,7 @@ def test_cupy_refuses_what_its_stand_in_refuses():
 @pytest.mark.parametrize(
     ("body", "status"), [("pass", 0), ("assert False", 1), ("driver.violations.append('a wait')", 1)]
 )
+@pytest.mark.slow
 def test_a_failure_or_a_violation_reaches_the_exit_status(body, status, tmp_path):
     (path := tmp_path / "test_one.py").write_text(f"def test_one(driver):\n    {body}\n")
     assert on_mock("sm_75", path).returncode == status
