@@ -9,7 +9,7 @@ from minidl import layers as nn
 from minidl.backend.random import default_generator, host_stream
 from minidl.layers.norm.base import check_number
 from minidl.ops.creation import randn, zeros
-from minidl.specs import Given, as_name, build, load_from_file, parameters_of, parse_spec
+from minidl.specs import Given, as_name, build, own_builder, parameters_of, parse_spec
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
 
@@ -178,11 +178,9 @@ def build_model(name: Any, shape: Shape, num_classes: int, norm: Any = None) -> 
 
 
 def model_builder(text: str) -> Callable[..., Any]:
-    file, name, _ = parse_spec(text)
-    if isinstance(text, Given) and not callable(text.value):
-        raise TypeError(f"a model is a name, a class or an instance, not {text.value!r}")
-    if file or isinstance(text, Given):
-        return text.value if isinstance(text, Given) else load_from_file(str(file), name)
+    if (own := own_builder(text, "model")) is not None:
+        return own
+    name = parse_spec(text).name
     if name not in MODELS:
         raise ValueError(f"unknown model {name!r}: choose from {', '.join(MODELS)}, or give your own as file.py:Net")
     return MODELS[name]

@@ -73,6 +73,16 @@ def _value_of(text: str) -> Any:
         return _WORDS.get(text.lower(), text)
 
 
+def own_builder(text: str, kind: str) -> Callable[..., Any] | None:
+    """The user's object, or the class or function in their file. None if `text` is a plain name."""
+    if not isinstance(text, Given):
+        file, name, _ = parse_spec(text)
+        return load_from_file(file, name) if file else None
+    if not callable(text.value):
+        raise TypeError(f"a {kind} is a name, a class or an instance, not {text.value!r}")
+    return text.value
+
+
 def load_from_file(file: str, name: str) -> Callable[..., Any]:
     """The class or function `name` of a Python file, which is run once, and again only if it has changed."""
     path = Path(file).expanduser().resolve()

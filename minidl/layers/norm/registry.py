@@ -22,7 +22,7 @@ from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.tokens import put_features_last
 from minidl.layers.norm.whiten import DecorrelatedBatchNorm
-from minidl.specs import Given, as_name, build, load_from_file, parse_spec
+from minidl.specs import as_name, build, own_builder, parse_spec
 from minidl.tensor.arguments import shape_of
 
 SampleShape: TypeAlias = tuple[Any, ...]  # H and W are None where `replace_norms` cannot know them
@@ -97,11 +97,9 @@ def is_registered(module: Module) -> bool:
 
 
 def norm_builder(text: str) -> Callable[..., Module]:
-    file, name, _ = parse_spec(text)
-    if isinstance(text, Given) and not callable(text.value):
-        raise TypeError(f"a norm is a name, a class or an instance, not {text.value!r}")
-    if file or isinstance(text, Given):
-        return text.value if isinstance(text, Given) else load_from_file(str(file), name)
+    if (own := own_builder(text, "norm")) is not None:
+        return own
+    name = parse_spec(text).name
     if name not in _builders:
         guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name.lower(), _builders, 1))
         raise ValueError(f"unknown norm {name!r}.{guess} Choose from {', '.join(_builders)}, or give file.py:MyNorm.")
