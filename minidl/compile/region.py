@@ -146,7 +146,6 @@ class _Backward(Op):
         stops = cuts.keys() - {slot}
         self.calls = [calls[position] for position in leading_to([slot], calls, stops)]
         self.sources = sorted({i for call in self.calls for i in call.inputs} & stops)
-        self.layouts = {i: (slots[i].shape, slots[i].dtype) for i in self.sources}
         self.program, self.loads, self.passes = None, list[Value](), 0
         self.needs = self.sources
         try:
@@ -155,14 +154,7 @@ class _Backward(Op):
             self.refusal = str(error)
             return
         self.needs = [self.slot_of[value] for value in self.loads if value in self.slot_of]
-        # Second derivatives replay the plain ops, and need the sources. A large one that no rule reads may go, though.
-        is_replayable = set(self.needs) <= {*self.sources, slot} and len(self.needs) == len(self.loads)
-        self.needs += [
-            i
-            for i in self.sources
-            if not (is_replayable and slots[i].root is slots[i] and slots[i].shape.numel() > SMALL)
-        ]
-        self.needs = list(dict.fromkeys(self.needs))
+        self.needs = list(dict.fromkeys(self.needs + self.sources))  # the plain ops are replayed from the sources
 
     def _plan(self, graph: Graph, y: Value, end: Any, sources: list[Tensor], stored: dict[Value, Buffer]) -> None:
         dy = graph.unique("input", (), y.shape, y.dtype)
@@ -212,16 +204,13 @@ class _Backward(Op):
     def _plainly(self, node: Node, tensors: dict[int, Tensor], dy: Tensor) -> Sequence[Tensor | None]:
         inputs = []
         for i, source in zip(self.sources, node.inputs, strict=True):
-            shape, dtype = self.layouts[i]
-            inputs.append(tensors[i] if i in tensors else dy.new_zeros(shape, dtype=dtype))
+            inputs.append(tensors[i])
             inputs[-1]._node = source
 
         def plain(inputs: list[Tensor]) -> Tensor:
             values = dict(zip(self.sources, inputs, strict=True))
             for call in self.calls:
                 replay(call, values)
-            if not tensors.keys() >= set(self.sources) and self.slot in tensors:  # it came from zeros
-                values[self.slot].array[...] = tensors[self.slot].array
             return values[self.slot]
 
         context = contextvars.copy_context()

@@ -1,5 +1,6 @@
 """Whatever changes between calls or happens inside one, a compiled call gives what the plain call gives."""
 
+import contextlib
 import copy
 import pickle
 import threading
@@ -329,3 +330,12 @@ def test_an_uncompiled_sequential_runs_each_layers_own_forward(patched, monkeypa
     forward = patched.forward
     monkeypatch.setattr(patched, "forward", lambda self, x: forward(self, x) - 1)
     assert minidl.allclose(model(x), model[2](model[1](model[0](x))), atol=1e-5)
+
+
+@pytest.mark.parametrize("create_graph", [True, False])
+def test_the_plain_rules_get_an_input_that_the_loops_do_not_read(create_graph, regions):
+    a, b = minidl.ones(80, 80, requires_grad=True), minidl.ones(80, 80, requires_grad=True)
+    y = minidl.compile(lambda a, b: a / (b + 1))(a, b)
+    with contextlib.nullcontext() if create_graph else minidl.detect_anomaly():
+        (db,) = grad(y.sum(), b, create_graph=create_graph)
+    assert regions and (db == -0.25).all()
