@@ -54,7 +54,7 @@ for stage in $stages; do
     tests) check tests "$counts" "${pytest[@]}" -n "${WORKERS:-$((cores < 8 ? cores : 8))}" ;;
     sanitizer)
       check compute-sanitizer "$counts|ERROR SUMMARY" \
-        compute-sanitizer --error-exitcode 1 "${pytest[@]}" tests/backend/cuda/test_kernels.py ;;
+        compute-sanitizer --error-exitcode 1 "${pytest[@]}" tests/fast/cuda/test_kernels.py ;;
     mnist)
       for dtype in float32 float16; do
         check "MNIST to 98.5% in $dtype" '^reached' "$python" -c "$mnist" $dtype "$runs/$dtype" "${MNIST:-mnist}"

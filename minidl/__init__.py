@@ -16,7 +16,7 @@ from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
 from minidl.backend.threads import get_num_threads, set_num_threads
-from minidl.compile import compile
+from minidl.fast.compiler import compile
 from minidl.ops.composites import (
     addcdiv,
     addcmul,
@@ -168,7 +168,7 @@ __version__ = "0.2.0"
 
 # These load on first use, which keeps `import minidl` light.
 _LAZY_MODULES = ("compat", "data", "explain", "lab", "onnx", "training", "utils", "vision")
-_LAZY_NAMES = {"as_torch": "torch_names", "Tape": "explain", "detect_anomaly": "explain", "capture": "training.capture"}
+_LAZY_NAMES = {"as_torch": "torch_names", "Tape": "explain", "detect_anomaly": "explain", "capture": "fast.capture"}
 
 
 def __getattr__(name: str) -> _Any:

@@ -63,6 +63,6 @@ def describe() -> dict[str, str]:
         cupy = load_cupy()
     except RuntimeError as error:
         return {"GPU": f"none: {error}"}
-    from minidl.backend.cuda import libraries
+    from minidl.fast.cuda import libraries
 
     return {"GPU": get_device_name(), "CuPy": cupy.__version__, **libraries.describe()}

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from minidl import cuda
-from tests.backend.cuda import strict_cupy
+from tests.fast.cuda import strict_cupy
 
 
 @functools.cache

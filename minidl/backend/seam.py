@@ -80,7 +80,7 @@ def why_not_fast(device: str) -> str | None:
         raise ValueError(f"MINIDL_KERNELS is {choice!r}: set it to 'fast' or 'reference', or unset it")
     if choice == "reference":
         return "MINIDL_KERNELS=reference is set"
-    package = f"minidl.backend.{device}"
+    package = f"minidl.fast.{device}"
     if importlib.util.find_spec(package) is None:
         return "this copy of minidl has none"
     extra = "fast" if device == "cpu" else "cuda12 or cuda13"
@@ -101,7 +101,7 @@ def code_generator(device: str) -> Any:
     """The module that turns loop nests into a `Program` for the device, or None if its fast kernels are off."""
     if _reference_only.get() or why_not_fast(device):
         return None
-    return importlib.import_module(f"minidl.backend.{device}.program")
+    return importlib.import_module(f"minidl.fast.{device}.program")
 
 
 def release_memory() -> bool:

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from minidl.backend import seam
-from minidl.compile.region import Region
-from minidl.compile.trace import Call
-from minidl.compile.tracer import Tracer
 from minidl.explain.table import Table
+from minidl.fast.compiler.region import Region
+from minidl.fast.compiler.trace import Call
+from minidl.fast.compiler.tracer import Tracer
 from minidl.layers import Module, hold_statistics
 from minidl.tensor import Tensor
 from minidl.tensor.modes import Settings

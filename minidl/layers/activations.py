@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minidl.compile import fused_when_large
+from minidl.fast.compiler import fused_when_large
 from minidl.layers.module import Module, Parameter
 from minidl.ops import elementwise, reductions
 from minidl.ops.creation import full

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from minidl.compile import fused_when_large
+from minidl.fast.compiler import fused_when_large
 from minidl.layers import init
 from minidl.layers.dropout import dropout
 from minidl.layers.linear import Linear, linear

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from minidl.compile import is_large, traced
+from minidl.fast.compiler import is_large, traced
 from minidl.layers.activations import ReLU
 from minidl.layers.module import Module
 from minidl.layers.norm import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm

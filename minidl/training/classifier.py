@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from minidl import onnx, serialization
-from minidl.compile import traced
 from minidl.data import Split, load
 from minidl.data.splits import HeldOut, class_name
+from minidl.fast.compiler import traced
 from minidl.layers import Module
 from minidl.models import build_model
 from minidl.ops.creation import tensor, zeros

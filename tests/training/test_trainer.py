@@ -10,7 +10,7 @@ from minidl.backend.seam import reference_kernels
 from minidl.data import ImageData, Split
 from minidl.training import Diverged, Settings, Trainer, train
 from minidl.training.batches import Inputs, batch_sizes, limited
-from tests.backend.cuda.strict_cupy import Graph
+from tests.fast.cuda.strict_cupy import Graph
 from tests.training.jobs import stripes
 
 SMALL = Settings(model="mlp", epochs=2, batch_size=8)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from minidl.backend import seam
-from minidl.compile import compile
+from minidl.fast.compiler import compile
 from minidl.lab.checks.properties import fastest_seconds
 from minidl.lab.checks.specimen import NEGLIGIBLE, Result, Specimen, difference, values
 from minidl.layers import Module

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minidl.compile import fused_when_large
+from minidl.fast.compiler import fused_when_large
 from minidl.layers.module import placeable
 from minidl.layers.norm.base import AffineNorm, check_last_axes, checked_eps
 from minidl.ops.normalization import normalize_over

@@ -1,0 +1,236 @@
+"""Threads, memory reuse and compilation around the CPU kernels."""
+
+import gc
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import minidl
+from minidl import nn
+from minidl.backend import seam, threads
+
+pytestmark = pytest.mark.skipif(bool(seam.why_not_fast("cpu")), reason=str(seam.why_not_fast("cpu")))
+
+
+@pytest.fixture(autouse=True)
+def two_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", 2)
+
+
+def gradient_bytes(_=None):
+    rng = np.random.default_rng(0)
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(4096, 10))
+    for parameter in model.parameters():
+        parameter.data.copy_(rng.normal(size=parameter.shape))
+    model(minidl.tensor(rng.normal(size=(32, 16, 18, 18))).float()).square().mean().backward()
+    return b"".join(parameter.grad.numpy().tobytes() for parameter in model.parameters())
+
+
+def python(code, **environment):
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_several_calling_threads_get_the_same_bits():
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(gradient_bytes, range(24))) == {gradient_bytes()}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_the_same_bits():
+    expected = gradient_bytes()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(gradient_bytes).get(timeout=120) == expected
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_thread_count_is_honoured(count, monkeypatch):
+    from minidl.fast.cpu import team
+
+    monkeypatch.setattr(team, "_team", team._Team())
+    minidl.set_num_threads(count)
+    gradient_bytes()
+    team._team.close()
+    assert len(team._team.workers) == count - 1
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2"])
+def test_a_bad_thread_count_is_refused(count):
+    with pytest.raises(ValueError, match="at least 1"):
+        minidl.set_num_threads(count)
+
+
+@pytest.mark.parametrize(
+    ("files", "limit"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+        ({}, None),
+    ],
+)
+def test_a_container_limits_the_default_thread_count(files, limit, tmp_path):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert threads._container_limit(tmp_path) == limit
+
+
+def test_the_users_blas_setting_comes_back():
+    from threadpoolctl import ThreadpoolController
+
+    blas, x = ThreadpoolController().select(user_api="blas"), minidl.ones(100, 100).double()
+    with blas.limit(limits=2), ThreadPoolExecutor(4) as pool:
+        before = blas.info()
+        assert set(pool.map(lambda _: (x @ x).sum().item(), range(50))) == {1e6}
+        assert blas.info() == before
+
+
+def test_memory_is_reused_only_after_its_last_view_is_gone():
+    from minidl.fast.cpu.buffers import Pool
+
+    pool = Pool()
+    view = pool.empty(100, 1000)[:1].T
+    address = view.ctypes.data
+    assert pool.empty(100, 1000).ctypes.data != address
+    del view
+    assert pool.empty(100, 1000).ctypes.data == address
+
+
+def test_varying_shapes_do_not_grow_the_pool():
+    from minidl.fast.cpu.buffers import Pool
+
+    pool = Pool()
+    for rows in np.random.default_rng(0).integers(20, 1000, 500):
+        pool.empty(int(rows), 10_000)
+    assert pool.owned < 2 * 4 * 1000 * 10_000
+
+
+def test_the_pool_keeps_to_its_cap():
+    from minidl.fast.cpu.buffers import Pool
+
+    pool = Pool(cap=2**20)
+    arrays = [pool.empty(2**16) for _ in range(10)]
+    assert len({array.ctypes.data for array in arrays}) == 10
+    del arrays
+    assert pool.idle_bytes() == 2**20
+
+
+def test_steps_return_their_memory_without_the_cycle_collector():
+    from minidl.fast.cpu.buffers import _pool
+
+    def lent():
+        return len(_pool.loans)
+
+    gradient_bytes()
+    gc.collect()
+    gc.disable()
+    try:
+        before = lent()
+        gradient_bytes()
+        assert lent() == before
+    finally:
+        gc.enable()
+
+
+COPY = "import minidl; print(minidl.ones(10000).clone().sum().item())"
+
+
+def test_compilation_is_announced_and_then_cached(tmp_path):
+    first, second = (python(COPY, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert first.stdout == second.stdout == "10000.0\n"
+    assert first.stderr.count("compiling") == 1
+    assert second.stderr == ""
+
+
+def test_kernels_work_where_no_folder_is_writable():
+    forbid = """
+from numba.core import caching
+def refuse(self): raise PermissionError
+caching._CacheLocator.ensure_cache_path = refuse
+"""
+    result = python(forbid + COPY)
+    assert result.stdout == "10000.0\n"
+    assert "compiling" in result.stderr
+
+
+@pytest.mark.parametrize(("pattern", "kept"), [("*.nbi", 0), ("*.nbc", 0.5)], ids=["empty index", "cut code"])
+@pytest.mark.slow
+def test_a_damaged_cache_is_made_again(pattern, kept, tmp_path):
+    python(COPY, NUMBA_CACHE_DIR=str(tmp_path))
+    for path in (files := list(tmp_path.rglob(pattern))):
+        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    mended, after = (python(COPY, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert files and mended.stdout == after.stdout == "10000.0\n"
+    assert after.stderr == ""
+
+
+@pytest.mark.slow
+def test_an_edit_to_any_kernel_file_reaches_the_machine_code(tmp_path):
+    shutil.copytree(Path(minidl.__file__).parent, tmp_path / "minidl", ignore=shutil.ignore_patterns("__pycache__"))
+    code = f"import os; os.chdir({str(tmp_path)!r}); import minidl; print((minidl.ones(2**16) * 6 / 2)[0].item())"
+    assert python(code).stdout == "3.0\n"
+    vectors = tmp_path / "minidl/fast/cpu/vectors.py"
+    vectors.write_text(vectors.read_text().replace('"fdiv"', '"fsub"'))
+    assert python(code).stdout == "4.0\n"
+
+
+def test_the_variants_of_a_loop_share_no_cache_file():
+    """Numba numbers the files of one name, and a write that fails leaves its index pointing at another's."""
+    from minidl.fast.cpu.compiler import Loop
+
+    def variant(factor):
+        return Loop(lambda part, parts: factor).function.__qualname__
+
+    assert variant(1) == variant(1) != variant(2)
+
+
+def test_a_mac_counts_only_its_performance_cores():
+    def sysctlbyname(name, value, size, new, new_size):
+        assert (name, size.contents.value, new) == (b"hw.perflevel0.physicalcpu", 4, None)
+        value.contents.value = 6
+
+    assert threads._performance_cores(SimpleNamespace(sysctlbyname=sysctlbyname)) == 6
+    assert threads._performance_cores(SimpleNamespace(sysctlbyname=lambda *_: -1)) == 0
+
+
+def test_kept_results_cost_the_pool_no_more_work_than_the_first():
+    from minidl.fast.cpu.buffers import Pool
+
+    def calls_for_one_more():
+        events = []
+        sys.setprofile(lambda *_: events.append(None))
+        kept.append(pool.empty(128, 128))
+        sys.setprofile(None)
+        return len(events)
+
+    pool = Pool()
+    kept = [pool.empty(128, 128)]
+    early = calls_for_one_more()
+    kept += [pool.empty(128, 128) for _ in range(500)]
+    assert calls_for_one_more() <= early + 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+@pytest.mark.parametrize("request_", ["empty(80 * 2**20)", "minidl.zeros(80 * 2**20)"])
+def test_idle_memory_is_given_up_under_a_cap(request_):
+    code = f"""
+import resource, minidl
+from minidl.fast.cpu.buffers import empty
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 600 * 2**20, -1))
+results = [empty(2**24) for _ in range(7)]
+del results
+print({request_}.shape[0] // 2**20)
+"""
+    result = python(code)
+    assert result.stdout == "80\n", result.stderr
