@@ -16,7 +16,6 @@ from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
 from minidl.backend.threads import get_num_threads, set_num_threads
-from minidl.fast.compiler import compile
 from minidl.ops.composites import (
     addcdiv,
     addcmul,
@@ -71,6 +70,7 @@ from minidl.ops.creation import (
     rand,
     rand_like,
     randint,
+    randint_like,
     randn,
     randn_like,
     randperm,
@@ -152,6 +152,7 @@ from minidl.ops.stepwise import (
 )
 from minidl.optim import GradScaler
 from minidl.serialization import load, save
+from minidl.speed import capture, compile
 from minidl.tensor import Tensor
 from minidl.tensor.core import Size
 from minidl.tensor.dtypes import boolean as bool
@@ -161,14 +162,13 @@ from minidl.tensor.dtypes import float32 as float
 from minidl.tensor.dtypes import float64 as double
 from minidl.tensor.dtypes import int32 as int
 from minidl.tensor.dtypes import int64 as long
-from minidl.tensor.modes import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-from minidl.tensor.modes import no_grad as inference_mode
+from minidl.tensor.modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 
 __version__ = "0.2.0"
 
 # These load on first use, which keeps `import minidl` light.
 _LAZY_MODULES = ("compat", "data", "explain", "lab", "onnx", "training", "utils", "vision")
-_LAZY_NAMES = {"as_torch": "torch_names", "Tape": "explain", "detect_anomaly": "explain", "capture": "fast.capture"}
+_LAZY_NAMES = {"as_torch": "torch_names", "Tape": "explain", "detect_anomaly": "explain"}
 
 
 def __getattr__(name: str) -> _Any:
@@ -187,5 +187,3 @@ def __dir__() -> "list[str]":
 for _name, _module in list(_sys.modules.items()):
     if _name.startswith("minidl.layers"):
         _sys.modules[_name.replace("layers", "nn", 1)] = _module
-    elif _name.startswith("minidl.tensor."):  # the function `tensor` hides the package of that name
-        setattr(tensor, _name.rpartition(".")[2], _module)

@@ -1,6 +1,7 @@
 """The GPU: whether there is one, waiting for it, and its one setting. CuPy is loaded on first use."""
 
 from minidl.backend import precision as _precision
+from minidl.backend import seam
 from minidl.backend.device import load_cupy, read_checks
 from minidl.backend.random import manual_seed as _seed
 from minidl.backend.replay import refuse_while_recording
@@ -63,6 +64,5 @@ def describe() -> dict[str, str]:
         cupy = load_cupy()
     except RuntimeError as error:
         return {"GPU": f"none: {error}"}
-    from minidl.fast.cuda import libraries
-
-    return {"GPU": get_device_name(), "CuPy": cupy.__version__, **libraries.describe()}
+    libraries = seam.part("cuda.libraries")
+    return {"GPU": get_device_name(), "CuPy": cupy.__version__, **(libraries.describe() if libraries else {})}

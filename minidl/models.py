@@ -11,7 +11,7 @@ from minidl.layers.norm.base import check_number
 from minidl.ops.creation import randn, zeros
 from minidl.specs import Given, as_name, build, own_builder, parameters_of, parse_spec
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
+from minidl.tensor.places import Shape
 
 MakeNorm = Callable[..., nn.Module]  # from one sample's shape, and `feature_axis` if that is not 1
 

@@ -4,19 +4,18 @@ A float that was computed off the tape looks like a constant, so a second deriva
 wrong. The first derivative is still right, so it is let through, on a node that raises if it is differentiated.
 """
 
-import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import Array, is_array
+from minidl.backend.device import is_array
 from minidl.nesting import leaves
 from minidl.tensor import Tensor
-from minidl.tensor.core import Node
+from minidl.tensor.core import Node, wrap
 from minidl.tensor.dtypes import Number
-from minidl.tensor.modes import Settings, Watcher, watched_by, watchers
+from minidl.tensor.modes import OpSettings, Watcher, watched_by
 from minidl.tensor.primitive import Op, apply
 
 
@@ -24,63 +23,33 @@ class Audit(Watcher):
     """Judges each float by its origin. Python numbers and what creation ops make are constants."""
 
     def __init__(self, given: Iterable[Any]) -> None:
-        self.known: dict[int, Tensor] = {}  # holding the tensors keeps their ids from being reused
+        self.known = {id(x): x for x in given if isinstance(x, Tensor)}  # held, so that their ids are not reused
         self.has_exit = False  # whether a value has left the tape
         self.has_stranger = False  # whether a float of unknown origin was used
-        self.given = [x for x in given if isinstance(x, Tensor)]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         try:
-            for tensor in self.given:
-                self._know(tensor)
             with watched_by(self):
                 yield
         finally:
-            for tensor in self.known.values():
-                if type(tensor) is _Audited:
-                    tensor.__class__ = Tensor  # type: ignore[assignment]
-            self.known, self.given = {}, []  # the new nodes point at this watcher
+            self.known = {}  # the new nodes point at this watcher
 
-    def _know(self, tensor: Tensor) -> None:
-        self.known[id(tensor)] = tensor
-        if type(tensor) is Tensor and tensor.requires_grad:
-            tensor.__class__ = _Audited
+    def reading(self, tensor: Tensor, is_used: bool) -> None:
+        self.has_exit |= is_used and tensor.requires_grad
 
     def judge(self, gradients: Sequence[Tensor | None]) -> None:
         """A result that came from nowhere passes only if it is zero."""
-        self.has_stranger |= any(g is not None and self._is_stranger(g) and g.array.any() for g in gradients)
+        self.has_stranger |= any(g is not None and self._is_stranger(g) and g._array.any() for g in gradients)
 
     def _is_stranger(self, x: Tensor) -> bool:
         return x.is_floating_point() and not (x.requires_grad or isinstance(x, Number) or id(x) in self.known)
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         y = outputs[0]
         self.has_stranger |= any(map(self._is_stranger, inputs))
         self.has_exit |= y.is_floating_point() and not y.requires_grad and any(x.requires_grad for x in inputs)
-        for tensor in outputs:
-            if isinstance(tensor, Tensor):
-                self._know(tensor)
-
-
-class _Audited(Tensor):
-    """A tensor on the tape, for as long as an audit runs. It reports when its values are taken out."""
-
-    @property
-    def array(self) -> Array:
-        reader = sys._getframe(1)
-        if not reader.f_globals.get("__name__", "").startswith("minidl.") or reader.f_code.co_name in _READERS:
-            for watcher in watchers.get():
-                if isinstance(watcher, Audit):
-                    watcher.has_exit = True
-        return vars(self)["array"]
-
-    @array.setter
-    def array(self, value: Array) -> None:
-        vars(self)["array"] = value
-
-
-_READERS = ("item", "tolist", "to_numpy")  # the other ways out go through detach, which is an op
+        self.known |= {id(x): x for x in outputs if isinstance(x, Tensor)}
 
 
 def holds_floats(value: Any, ignored: Collection[int]) -> bool:
@@ -99,7 +68,7 @@ class _Refusal(Op):
         super().__init__(lambda gradient, *_: gradient.copy())
         self.name, self.function_name = f"{function_name}.backward", function_name
 
-    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
         return {}
 
     def apply_rules(self, values: dict[str, Any], dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -116,6 +85,6 @@ def refusing_derivatives(gradient: Tensor, sources: Iterable[Node | None], name:
     """`gradient`, whose derivative with respect to any of `sources` raises."""
     stand_ins = []
     for source in sources:
-        stand_ins.append(Tensor(gradient.array))
+        stand_ins.append(wrap(gradient._array))
         stand_ins[-1]._node = source
     return apply(_Refusal(name), [gradient, *stand_ins], {})[0]

@@ -126,12 +126,12 @@ class _Check:
 
     def either_side(self, x: Tensor, index: Any, step: Any) -> tuple[np.ndarray, np.ndarray]:
         """The outputs with x[index] moved up by `step`, and down."""
-        start = x.array[index].copy()
-        x.array[index] = start + step
+        start = x._array[index].copy()
+        x._array[index] = start + step
         above = self.evaluate()
-        x.array[index] = start - step
+        x._array[index] = start - step
         below = self.evaluate()
-        x.array[index] = start
+        x._array[index] = start
         return above, below
 
     def backward(self, dy: np.ndarray, tensors: list[Tensor]) -> list[np.ndarray | None]:
@@ -195,7 +195,7 @@ def _isolated(tensors: list[Tensor]) -> Iterator[None]:
     states = [vars(x) for x in tensors]
     try:
         for x in tensors:
-            stand_in = Tensor(x.array.copy(order="K"), requires_grad=True)
+            stand_in = Tensor(x._array.copy(order="K"), requires_grad=True)
             stand_in.name = x.name
             x.__dict__ = vars(stand_in).copy()
         yield
@@ -228,7 +228,7 @@ def _float_outputs(result: Any) -> dict[int, Tensor]:
 
 
 def _vector(tensors: list[Tensor]) -> np.ndarray:
-    return np.concatenate([np.empty(0), *(move(x.array, CPU).ravel() for x in tensors)])
+    return np.concatenate([np.empty(0), *(move(x._array, CPU).ravel() for x in tensors)])
 
 
 def _tensor_like(x: Tensor, values: np.ndarray) -> Tensor:

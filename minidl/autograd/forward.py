@@ -13,7 +13,7 @@ from minidl.ops.creation import zeros_like
 from minidl.tensor import Tensor
 from minidl.tensor.backward import gradients
 from minidl.tensor.core import Node
-from minidl.tensor.modes import Settings, Watcher, autocast_mode, backward_pass, grad_mode, hidden_from, switched
+from minidl.tensor.modes import OpSettings, Watcher, autocast_mode, backward_pass, grad_mode, hidden_from, switched
 from minidl.tensor.primitive import Kind, Op, apply
 
 
@@ -27,7 +27,7 @@ class ForwardMode(Watcher):
     def tangent_of(self, x: Tensor) -> Tensor | None:
         return None if x._node is None else self.tangents.get(x._node)
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         y, tangents = outputs[0], list(map(self.tangent_of, inputs))
         if all(tangent is None for tangent in tangents):
             return
@@ -43,14 +43,19 @@ class ForwardMode(Watcher):
                     self.tangents[y._node] = functools.reduce(operator.add, terms).expand(y.shape).to(y.dtype)
 
 
-def _terms(y: Any, inputs: Sequence[Tensor], tangents: list[Any], settings: Settings) -> list[Tensor]:
+def _as_operand(x: Tensor, tangent: Tensor | None) -> Tensor:
+    """What stands for an input when a linear op is applied to tangents. Positions stay as they are."""
+    if tangent is None:
+        return zeros_like(x) if x.is_floating_point() else x
+    return tangent
+
+
+def _terms(y: Any, inputs: Sequence[Tensor], tangents: list[Any], settings: OpSettings) -> list[Tensor]:
     """What adds up to J t, where J is the Jacobian of the op that made y, and t holds the tangents of its inputs."""
     node, op = y._node, y._node.op
     moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
     if op.kind in (Kind.VIEW, Kind.LINEAR):  # J is the op itself
-        return apply(op, [zeros_like(x) if t is None else t for x, t in zip(inputs, tangents, strict=True)], settings)[
-            :1
-        ]
+        return apply(op, list(map(_as_operand, inputs, tangents)), settings)[:1]
     if op.kind is Kind.BILINEAR:  # the product rule
         return [apply(op, [*inputs[:i], tangents[i], *inputs[i + 1 :]], settings)[0] for i in moving]
     if op.kind is Kind.ELEMENTWISE:  # J is diagonal, so it is its own transpose, which the gradient rule applies

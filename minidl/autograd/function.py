@@ -9,8 +9,8 @@ from typing import Any
 from minidl.autograd.audit import Audit, holds_floats, refusing_derivatives
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
-from minidl.tensor.core import Node
-from minidl.tensor.modes import Settings, grad_mode, hidden_from, no_grad
+from minidl.tensor.core import Node, wrap
+from minidl.tensor.modes import OpSettings, grad_mode, hidden_from, no_grad
 from minidl.tensor.primitive import Kind, Op, Rule, Saved, apply
 
 
@@ -63,7 +63,7 @@ class _FunctionOp(Op):
     def __init__(self, function: type[Function]) -> None:
         self.function, self.name, self.kind = function, function.__name__, function._kind
 
-    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+    def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
         """The value for the tape, what `forward` returned, and the `_Call` if it is to be recorded."""
         function, others, tensors = self.function, settings["others"], iter(inputs)
         args = tuple(others[i] if i in others else next(tensors) for i in range(len(inputs) + len(others)))
@@ -87,7 +87,7 @@ class _FunctionOp(Op):
             call = _Call(function, ctx, args, results)
             return [_pack([results[i] for i in call.slots] or [first], inputs), result, call]
 
-    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
         return outputs[2]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -193,7 +193,7 @@ class _Call:
 
 
 def _zeros(layout: Any) -> Any:
-    return None if layout is None else Tensor(layout[2].xp.zeros(*layout[:2]))
+    return None if layout is None else wrap(layout[2].xp.zeros(*layout[:2]))
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

@@ -13,6 +13,8 @@ from minidl.backend.replay import refuse_while_recording
 
 Array: TypeAlias = Any  # a numpy.ndarray or a cupy.ndarray
 
+_DEVICES: dict[str, Device] = {}
+
 
 class Device(str):
     """The name of a device, "cpu" or "cuda". One GPU is used, so "cuda:0" is "cuda"."""
@@ -22,7 +24,8 @@ class Device(str):
             raise ValueError(
                 f'unknown device {name!r}: use "cpu" or "cuda". To pick one of several GPUs, set CUDA_VISIBLE_DEVICES.'
             )
-        return super().__new__(cls, name.removesuffix(":0"))
+        name = name.removesuffix(":0")
+        return _DEVICES.setdefault(name, super().__new__(cls, name))  # one object for each, so that `is` compares them
 
     @property
     def type(self) -> str:

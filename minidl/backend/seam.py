@@ -1,15 +1,13 @@
-"""The kernel seam: the one place where a fast kernel may stand in for plain code.
+"""The seam: the one place where the core reaches `minidl.fast`, which may be absent.
 
-Plain code names what can be replaced with `@kernel` (on arrays) or `@fusable` (on tensors). The packages `cpu` and
-`cuda` offer replacements under those names with `@fast`. A kernel that fails raises; nothing falls back.
+The packages `fast.cpu` and `fast.cuda` offer kernels with `@fast`, each under the name of the plain code that it stands
+in for. That is an op, a function marked `@fusable`, or one marked `@kernel`. A kernel that fails raises.
 """
 
 import functools
 import importlib
-import importlib.util
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -18,30 +16,19 @@ from minidl.backend.device import device_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# The oldest versions that work. Without the extra, whatever happens to be installed may be older.
-_NEEDS: dict[str, dict[str, tuple[int, ...]]] = {
-    "cpu": {"numba": (0, 61), "threadpoolctl": (3, 0)},
-    "cuda": {"cupy": ()},
-}
+LARGE = 2**14  # values; an op on smaller arrays goes straight to NumPy
+_EXTRAS = {"cpu": "fast", "cuda": "cuda12 or cuda13"}
+
 memory_releasers: list[Callable[[], None]] = []  # each gives up memory that kernels keep for reuse
-_offers: dict[tuple[str, str], list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
-_declared: set[str] = set()
+_offers: dict[tuple[str, str], list[tuple[Callable[..., Any], Callable[..., Any]]]] = {}
 _reference_only = ContextVar("reference_only", default=False)
 
 
-def declare(name: str) -> None:
-    """Note that plain code of this name can be replaced."""
-    _declared.add(name)
-
-
-def fast(name: str, device: str, accepts: Callable[..., bool]) -> Callable[[Function], Function]:
+def fast(name: str, device: str, accepts: Callable[..., Any]) -> Callable[[Function], Function]:
     """Offer the decorated function in place of `name`, for the calls whose arguments pass `accepts`.
 
     Of several offers, the first that accepts is used.
     """
-
-    if name not in _declared:
-        raise LookupError(f"no plain code named {name!r} is marked with @kernel or @fusable")
 
     def register(function: Function) -> Function:
         _offers.setdefault((name, device), []).append((accepts, function))
@@ -50,26 +37,36 @@ def fast(name: str, device: str, accepts: Callable[..., bool]) -> Callable[[Func
     return register
 
 
-def find(name: str, arrays: tuple[Any, ...], settings: dict[str, Any]) -> Callable[..., Any] | None:
+def find(name: str, arrays: Sequence[Any], settings: dict[str, Any]) -> Callable[..., Any] | None:
     """The fast kernel for this call, if there is one. The first array (or first of a list) gives the device."""
     device = device_of(arrays[0][0] if isinstance(arrays[0], list) else arrays[0])
-    if _reference_only.get() or why_not_fast(device):
-        return None
-    for accepts, function in _offers.get((name, device), ()):
-        if accepts(*arrays, **settings):
-            return function
+    if is_fast(device):
+        for accepts, function in _offers.get((name, device), ()):
+            if accepts(*arrays, **settings):
+                return function
     return None
 
 
 def kernel(reference: Function) -> Function:
-    """Mark a function on arrays as the reference, which a fast kernel of the same name may stand in for."""
-    declare(name := reference.__name__.lstrip("_"))
+    """Mark a function on arrays as the reference, which a fast kernel may stand in for at any size."""
+    name = reference.__name__.lstrip("_")
 
     @functools.wraps(reference)
     def dispatch(*arrays: Any, **settings: Any) -> Any:
         return (find(name, arrays, settings) or reference)(*arrays, **settings)
 
     return dispatch  # type: ignore[return-value]
+
+
+@functools.cache
+def part(name: str) -> Any:
+    """The module `minidl.fast.name`, or None in a copy of minidl that lacks it."""
+    try:
+        return importlib.import_module(f"minidl.fast.{name}")
+    except ModuleNotFoundError as error:
+        if not f"minidl.fast.{name}.".startswith(f"{error.name}."):
+            raise
+        return None
 
 
 @functools.cache
@@ -80,35 +77,21 @@ def why_not_fast(device: str) -> str | None:
         raise ValueError(f"MINIDL_KERNELS is {choice!r}: set it to 'fast' or 'reference', or unset it")
     if choice == "reference":
         return "MINIDL_KERNELS=reference is set"
-    package = f"minidl.fast.{device}"
-    if importlib.util.find_spec(package) is None:
-        return "this copy of minidl has none"
-    extra = "fast" if device == "cpu" else "cuda12 or cuda13"
-    for name, oldest in _NEEDS[device].items():
-        try:
-            version = importlib.import_module(name).__version__
-        except Exception as error:  # a build for another NumPy can fail in many ways
-            if isinstance(error, ModuleNotFoundError) and error.name == name:
-                return f"{name} is not installed (it comes with the extra {extra})"
-            return f"{name} does not load ({error}). Install minidl with the extra {extra}"
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
-            return f"{name} {version} is too old. Install minidl with the extra {extra}"
-    importlib.import_module(package)
-    return None
+    try:
+        return None if part(device) else "this copy of minidl has none"
+    except (ImportError, OSError) as error:
+        return f"they do not load ({error}). Install minidl with the extra {_EXTRAS[device]}"
 
 
-def code_generator(device: str) -> Any:
-    """The module that turns loop nests into a `Program` for the device, or None if its fast kernels are off."""
-    if _reference_only.get() or why_not_fast(device):
-        return None
-    return importlib.import_module(f"minidl.fast.{device}.program")
+def is_fast(device: str) -> bool:
+    """Whether fast kernels may be used on the device just now."""
+    return not (_reference_only.get() or why_not_fast(device))
 
 
-def release_memory() -> bool:
-    """Give up the memory that kernels keep for reuse, and say whether any kernel keeps some."""
+def release_memory() -> None:
+    """Give up the memory that kernels keep for reuse."""
     for release in memory_releasers:
         release()
-    return bool(memory_releasers)
 
 
 def fast_kernel_names(device: str) -> list[str]:

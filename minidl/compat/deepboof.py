@@ -8,7 +8,7 @@ from typing import NamedTuple
 from minidl.layers.norm.base import batch_axes, check_channels, check_precision
 from minidl.ops.normalization import apply_statistics, normalize_over
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
+from minidl.tensor.places import Shape
 
 __all__ = ["function_batch_norm", "function_batch_norm_inference", "spatial_batch_norm", "spatial_batch_norm_inference"]
 

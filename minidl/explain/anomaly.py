@@ -8,7 +8,6 @@ from typing import Any
 
 from minidl.explain.viewer import Origin, Viewer
 from minidl.tensor import Tensor
-from minidl.tensor.backward import Step
 from minidl.tensor.core import Node
 from minidl.tensor.primitive import Op
 
@@ -42,31 +41,31 @@ class _Detector(Viewer):
         ]
         raise RuntimeError(f"{op.name} {verb} {flaw} in the forward pass{_place(origin)}{''.join(described)}")
 
-    def differentiated(self, step: Step) -> None:
-        _check_backward(step, self._origins.get(step.node))  # a leaf has none, nor has an op from before the block
+    def differentiated(self, node: Node, incoming: Tensor, outgoing: Sequence[Tensor | None]) -> None:
+        _check_backward(node, incoming, outgoing, self._origins.get(node))  # a leaf has none, nor has an earlier op
 
 
-def _check_backward(step: Step, origin: Origin | None) -> None:
-    if flaw := _flaw(step.incoming):
+def _check_backward(node: Node, incoming: Tensor, outgoing: Sequence[Tensor | None], origin: Origin | None) -> None:
+    if flaw := _flaw(incoming):
         raise RuntimeError(
-            f"{step.node.name} was given a gradient with {flaw} in the backward pass{_place(origin)}\n"
+            f"{node.name} was given a gradient with {flaw} in the backward pass{_place(origin)}\n"
             "  It comes from a later op that ran outside detect_anomaly(), a hook, or a sum that overflowed."
         )
-    for i, gradient in enumerate(step.outgoing):
+    for i, gradient in enumerate(outgoing):
         if gradient is not None and (flaw := _flaw(gradient)):
             raise RuntimeError(
-                f"{step.node.name} made {flaw} in the backward pass, in the gradient of its input {i}{_place(origin)}\n"
-                f"  incoming gradient: {_range(step.incoming)}"
+                f"{node.name} made {flaw} in the backward pass, in the gradient of its input {i}{_place(origin)}\n"
+                f"  incoming gradient: {_range(incoming)}"
             )
 
 
 def _flaw(x: Tensor) -> str:
     xp = x.device.xp
-    return "" if xp.isfinite(x.array).all() else "NaN" if xp.isnan(x.array).any() else "inf"
+    return "" if xp.isfinite(x._array).all() else "NaN" if xp.isnan(x._array).any() else "inf"
 
 
 def _range(x: Tensor) -> str:
-    finite = x.array[x.device.xp.isfinite(x.array)]
+    finite = x._array[x.device.xp.isfinite(x._array)]
     parts = [f"{x.dtype} {x.shape}"]
     if finite.size:
         parts.append(f"from {float(finite.min()):.4g} to {float(finite.max()):.4g}")

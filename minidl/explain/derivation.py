@@ -12,7 +12,7 @@ from minidl.explain.entries import Entry, Operation, Values
 from minidl.explain.table import printable
 from minidl.explain.terms import Pieces, Term, gradient_of, number, term_of
 from minidl.tensor import Tensor
-from minidl.tensor.modes import Settings, Watcher, autocast_mode, no_grad, switched, watchers
+from minidl.tensor.modes import OpSettings, Watcher, autocast_mode, no_grad, switched, watchers
 from minidl.tensor.primitive import Op
 
 
@@ -53,7 +53,7 @@ def forward_terms(operations: Sequence[Operation]) -> dict[Entry, Term]:
     """Each result as a formula in what came from outside `operations`."""
     terms: dict[Entry, Term] = {}
     for each in operations:
-        args = [terms.get(entry) or _named(entry) for entry in [*each.inputs, *each.keys]]
+        args = [terms.get(entry) or _named(entry) for entry in each.inputs]
         if each.op or each.name == "overwrite":
             terms[each.output] = term_of(each.name, args, each.output.shape, each.settings)
         else:  # a Function may be called add and do anything
@@ -80,7 +80,7 @@ def backward_terms(operations: Sequence[Operation], dy: Term) -> dict[Entry, tup
 
 
 def _named(entry: Entry) -> Term:
-    if entry._is_number and entry.value is not None:
+    if entry._is_number and not entry.shape and entry.value is not None:
         return number(entry.value.item())
     return Term("name", entry.shape, about=printable(entry.name), values=entry._values)
 
@@ -101,10 +101,10 @@ class _Transcript(Watcher):
             return self.terms[id(x)][0]
         return number(x.item(), x.shape) if x.numel() == 1 else Term("name", x.shape, about="constant")
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         y, args = outputs[0], list(map(self.term, inputs))
-        if all(arg.op == "number" for arg in args) and y.numel() and y.array.min() == y.array.max():
-            term = number(y.array.max().item(), y.shape)
+        if all(arg.op == "number" for arg in args) and y.numel() and y._array.min() == y._array.max():
+            term = number(y._array.max().item(), y.shape)
         else:
             term = term_of(op.name, args, y.shape, settings)
         self.terms[id(y)] = term, y
@@ -113,12 +113,17 @@ class _Transcript(Watcher):
         """No formula depends on an array's values, so zeros stand in for those that the tape did not keep."""
         op, entries = operation.op, [*operation.inputs, operation.output]
         known: list[Any] = [(terms.get(x) or _named(x), x._values, x.shape, x.dtype) for x in entries]
-        for name, (values, shape, dtype) in zip(op.tensor_names[len(entries) :], operation.extras, strict=False):
+        for name, (values, shape, dtype) in zip(op.output_names[1:], operation.extras, strict=False):
             known.append((Term("name", shape, about=name, values=values), values, shape, dtype))
+        tensors = [
+            self.given(term, np.zeros(shape, dtype) if values.copy is None else values.copy, operation.device)
+            for term, values, shape, dtype in known
+        ]
+        count = len(operation.inputs)
         arguments = {"shapes": [x.shape for x in operation.inputs], **operation.settings}
-        for name, (term, values, shape, dtype) in zip(op.tensor_names, known, strict=False):
-            array = np.zeros(shape, dtype) if values.copy is None else values.copy
-            arguments[name] = self.given(term, array, operation.device)
+        arguments |= zip(op.input_names, tensors, strict=False)
+        arguments |= zip(op.output_names, tensors[count:], strict=False)
+        arguments["positions"] = tensors[len(op.input_names) : count]
         wanted = [x.requires_grad for x in operation.inputs]
         return [
             g if is_wanted else None for g, is_wanted in zip(op.apply_rules(arguments, dy, wanted), wanted, strict=True)

@@ -13,7 +13,7 @@ import numpy as np
 from minidl.backend.device import CPU, Array, Device, move
 from minidl.explain.viewer import Origin
 from minidl.tensor import Tensor
-from minidl.tensor.modes import Settings
+from minidl.tensor.modes import OpSettings
 
 _MAX_KEPT, _MAX_SHOWN = 1000, 6
 _MAX_SIDE, _MAX_CELLS = 6, 16  # of a matrix that is drawn
@@ -78,12 +78,13 @@ class Entry:
         self.op, self.inputs, self.shape, self.dtype = op, inputs, tensor.shape, tensor.dtype
         self.requires_grad = tensor.requires_grad
         self._origin, self._default_name = origin, default_name
-        self._values = Values(tensor.array)
+        self._values = Values(tensor._array)
         self._gradient: Values | None = None
         self._total: Array = 0  # the sum of all that an input has received
         self._is_internal = op in ("parameter", "buffer")  # whether an input belongs to the layer that uses it
         self._operation: Operation | None = None  # what made it. An input has one if it was made off the tape
         self._is_setting = False  # whether it is a number that formulas call by its name
+        self._is_literal = tensor._is_literal
         self._version = tensor._storage, tensor._storage.version
         self._follow(tensor)
 
@@ -106,6 +107,8 @@ class Entry:
     @property
     def _is_number(self) -> bool:
         """Whether this is a plain number in a formula, which needs no row or box of its own."""
+        if self._is_literal:
+            return True
         return self.op == "input" and not (self.shape or self.requires_grad or self._is_named or self._operation)
 
     @property
@@ -153,9 +156,8 @@ class Operation:
     output: Entry
     origin: Origin
     op: Any = None  # the Op, unless its rules may have effects, so that only a real backward pass may run them
-    settings: Settings = field(default_factory=dict)
+    settings: OpSettings = field(default_factory=dict)
     device: Device = CPU
-    keys: list[Entry] = field(default_factory=list)  # tensors that served as its index
     extras: list[tuple[Values, tuple[int, ...], np.dtype]] = field(default_factory=list)  # its further outputs
     sent: list[Values | None] = field(default_factory=list)  # to each input, in the last backward pass
     stages: list[Operation] = field(default_factory=list)  # a norm's, which a picture may show in its place
@@ -163,4 +165,4 @@ class Operation:
 
     @property
     def sources(self) -> list[Entry]:
-        return [entry for entry in [*self.inputs, *self.keys] if not (entry._is_number or entry._is_setting)]
+        return [entry for entry in self.inputs if not (entry._is_number or entry._is_setting)]

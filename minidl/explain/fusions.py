@@ -12,7 +12,7 @@ from minidl.fast.compiler.trace import Call
 from minidl.fast.compiler.tracer import Tracer
 from minidl.layers import Module, hold_statistics
 from minidl.tensor import Tensor
-from minidl.tensor.modes import Settings
+from minidl.tensor.modes import OpSettings
 from minidl.tensor.primitive import Kind, Op
 
 _MOST_NAMES = 6
@@ -56,14 +56,14 @@ class _FusionLog(Tracer):
         finally:
             self.layer = outer
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any] | None:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         self.is_expected = True
         outputs = super().stand_in(op, inputs, settings)
         self.origins += [(next(self.clock), self.layer)] * (len(self.calls) - len(self.origins))
         self.is_expected = outputs is None
         return outputs
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         self.is_expected = False
 
     def _plainly(self, op: Op, reason: str) -> None:

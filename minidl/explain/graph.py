@@ -111,7 +111,7 @@ class Box:
                 term = _unspread(term)
                 slopes[source] = [f"× ({term})" if term.op in ("add", "sub", "gt") else f"× {term}"]
                 if factor.numel() == 1 and term.op != "number" and source.entry.value is not None:
-                    slopes[source].append(f"= {Values(factor.array).rows()[0]}")
+                    slopes[source].append(f"= {Values(factor._array).rows()[0]}")
             elif source.entry in maps:
                 slopes[source] = [str(_unspread(maps[source.entry][0]))]
         return slopes

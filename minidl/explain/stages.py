@@ -3,7 +3,7 @@
 import math
 
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
+from minidl.tensor.places import Shape
 
 
 def in_stages(x: Tensor, label: str, *, axes: Shape, eps: float, center: bool, correction: int) -> Tensor:

@@ -21,10 +21,10 @@ class BackwardStep:
     """
 
     def __init__(self, step: Step, entry: Entry | None, shared: Container[Entry] = ()) -> None:
-        self.op, self.entry = step.node.name, entry  # an op from before the `with` block has no entry
-        self.incoming: Tensor = step.incoming
-        self.received: list[Tensor | None] = list(step.outgoing)
-        rules = step.node.op.rules_for([each is not None for each in step.outgoing]) if step.node.op else []
+        node, self.incoming, outgoing = step
+        self.op, self.entry = node.name, entry  # an op from before the `with` block has no entry
+        self.received: list[Tensor | None] = list(outgoing)
+        rules = node.op.rules_for([each is not None for each in outgoing]) if node.op else []
         self.rule = "\n".join(map(_source, rules))
         self._shared = shared  # the entries that several ops use
 
@@ -36,8 +36,8 @@ class BackwardStep:
         totals: dict[Entry, Any] = {}
         for source, gradient in zip(operation.inputs, self.received, strict=True):
             if gradient is not None:
-                totals[source] = totals.get(source, 0) + gradient.array
-        dy = incoming(self.entry)._replace(values=Values(self.incoming.array))
+                totals[source] = totals.get(source, 0) + gradient._array
+        dy = incoming(self.entry)._replace(values=Values(self.incoming._array))
         terms = {source: term for source, (term, _) in backward_terms([operation], dy).items()} if operation.op else {}
         return [
             str(Equation(source, terms.get(source) or unopened(self.op, dy), Values(total), source in self._shared))
@@ -50,9 +50,9 @@ class BackwardStep:
         else:
             title = f"{self.entry.name} = {self.entry.formula}    {self.entry.line}  {self.entry.layer}".rstrip()
             names = [source.name for source in self.entry.inputs]
-        flow = [f"came in: {Values(self.incoming.array)}"]
+        flow = [f"came in: {Values(self.incoming._array)}"]
         for name, gradient in zip(names, self.received, strict=True):
-            flow += [] if gradient is None else [f"{name} receives {Values(gradient.array)}"]
+            flow += [] if gradient is None else [f"{name} receives {Values(gradient._array)}"]
         lines = [*self.formulas, textwrap.indent(self.rule, "| ", lambda _: True), "; ".join(flow)]
         return title + "\n" + textwrap.indent("\n".join(lines), "  ")
 

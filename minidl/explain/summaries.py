@@ -43,7 +43,7 @@ class _LayerLog(Viewer):
 
 
 def _bytes(tensors: list[Any]) -> int:
-    return sum(x.array.nbytes for x in tensors)
+    return sum(x._array.nbytes for x in tensors)
 
 
 def _size(count: int) -> str:

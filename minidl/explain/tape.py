@@ -17,14 +17,18 @@ from minidl.explain.entries import Entry, Operation, Values
 from minidl.explain.stages import in_stages
 from minidl.explain.stepping import BackwardStep
 from minidl.explain.table import Table
-from minidl.explain.viewer import Call, Origin, Viewer, index_tensors
+from minidl.explain.viewer import Call, Origin, Viewer
 from minidl.layers.module import Module, Parameter
+from minidl.ops.creation import _draw
+from minidl.ops.indexing import _assign
 from minidl.ops.normalization import _standardize
+from minidl.ops.shapes import _detach
 from minidl.tensor import Tensor
-from minidl.tensor.backward import Step, backward_steps
+from minidl.tensor.backward import backward_steps, modes_of_a_pass, seed
 from minidl.tensor.core import Node
-from minidl.tensor.modes import Settings, backward_pass, enable_grad, switched, watchers
+from minidl.tensor.modes import OpSettings, backward_pass, enable_grad, switched, watchers
 from minidl.tensor.primitive import Kind, Op
+from minidl.tensor.writes import overwrite
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -148,9 +152,10 @@ class Tape(Viewer):
             raise ValueError("this tensor was not computed on this tape; move its ops inside the `with` block")
         uses = Counter(x for each in self._operations if each.output.requires_grad for x in set(each.inputs))
         shared = {entry for entry, count in uses.items() if count > 1}
-        for step in backward_steps(output, gradient, retain_graph, create_graph=False):
-            if step.node.inputs:
-                entry = self._by_node.get(step.node)
+        steps, modes = backward_steps(seed(output, gradient)), modes_of_a_pass(retain_graph, create_graph=False)
+        while step := modes.run(next, steps, None):
+            if step[0].inputs:
+                entry = self._by_node.get(step[0])
                 yield BackwardStep(step, entry if entry is not None and entry.inputs else None, shared)
 
     def _graph(self, fold: bool | int | None) -> list[graph.Box]:
@@ -172,51 +177,50 @@ class Tape(Viewer):
 
     # Recording
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         super().computed(op, inputs, settings, outputs)
         if backward_pass.get() or (op.is_differentiable and op.kind is not Kind.SOURCE):
             return
-        if op.name in ("detach", "overwrite"):
+        if op is _detach or op is overwrite:
             self._note_offshoot(outputs[0], op.name, inputs[:1])
-        elif op.name == "assign":  # the rest of the target is as it was
+        elif op is _assign:  # the rest of the target is as it was
             self._note_offshoot(outputs[0], "put", [*self._past_of(outputs[0]), inputs[0]])
-        elif op.name == "draw" and self._running:  # such as dropout's mask
+        elif op is _draw and self._running:  # such as dropout's mask
             self._note_offshoot(outputs[0], "random", [])
 
-    def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> None:
+    def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> None:
         origin, y = self._origin(), outputs[0]
         sources = [self._entry_for(x, origin) for x in inputs]
-        keys = [self._entry_for(x, origin) for x in index_tensors()] if "index" in settings else []
         self._op_count += 1
         entry = self._add(y, Entry(y, op.name, sources, origin, f"t{self._op_count}"))
-        entry._operation = operation = Operation(op.name, sources, entry, origin, device=y.device, keys=keys)
+        entry._operation = operation = Operation(op.name, sources, entry, origin, device=y.device)
         self._operations.append(operation)
         if op.kind is not Kind.OTHER and hasattr(op, "rules"):
             operation.op, operation.settings = op, settings
-            operation.extras = [(Values(x.array), x.shape, x.dtype) for x in outputs[1:]]
-            for name, x in zip(op.tensor_names[len(inputs) + 1 :], outputs[1:], strict=False):
+            operation.extras = [(Values(x._array), x.shape, x.dtype) for x in outputs[1:]]
+            for name, x in zip(op.output_names[1:], outputs[1:], strict=False):
                 self._note_offshoot(x, name, inputs)
         if op is _standardize:
             path = origin.calls[-1].path if origin.calls else ""
             self._norm_count[path] += 1
             label = f"{path}.*" if path else "*"
             label += str(self._norm_count[path]) if self._norm_count[path] > 1 else ""
-            _open(operation, inputs[0].array, label)
+            _open(operation, inputs[0]._array, label)
             if y._node is not None:
-                self._norms[y._node] = inputs[0].array, label
+                self._norms[y._node] = inputs[0]._array, label
 
-    def differentiated(self, step: Step) -> None:
-        if (entry := self._by_node.get(step.node)) and entry.inputs and entry._operation:
-            _note_gradients(entry._operation, step)
-            if step.node in self._norms:
-                _open(entry._operation, *self._norms[step.node], step.incoming)
-                if step.node.saved is None:  # the engine has let go of the input
-                    del self._norms[step.node]
+    def differentiated(self, node: Node, incoming: Tensor, outgoing: Sequence[Tensor | None]) -> None:
+        if (entry := self._by_node.get(node)) and entry.inputs and entry._operation:
+            _note_gradients(entry._operation, incoming, outgoing)
+            if node in self._norms:
+                _open(entry._operation, *self._norms[node], incoming)
+                if node.saved is None:  # the engine has let go of the input
+                    del self._norms[node]
 
     def call_layer(self, layer: Module, call: Callable[[], Any]) -> Any:
         if not self._running:
             self._model_names = {id(x): name for name, x in [*layer.named_parameters(), *layer.named_buffers()]}
-            self._weights |= {id(p): (name, p, p.array.copy()) for name, p in layer.named_parameters()}
+            self._weights |= {id(p): (name, p, p._array.copy()) for name, p in layer.named_parameters()}
             self._last_pass[layer] = []
         first = len(self._entries)
         result = super().call_layer(layer, call)
@@ -249,7 +253,8 @@ class Tape(Viewer):
         name = self._model_names.get(id(tensor)) if self._running else None
         kind = "parameter" if isinstance(tensor, Parameter) else "input" if name is None else "buffer"
         making = self._making_of(tensor, origin) if kind == "input" and not tensor.requires_grad else None
-        self._input_count += name is None and (tensor.ndim > 0 or tensor.requires_grad or making is not None)
+        is_number = tensor._is_literal or not (tensor.ndim or tensor.requires_grad or making)
+        self._input_count += name is None and not is_number
         entry = self._add(tensor, Entry(tensor, kind, [], origin, name or f"in{self._input_count}"))
         if making is not None:
             entry._operation = Operation(*making, entry, origin)
@@ -286,26 +291,26 @@ class Tape(Viewer):
 
     def _update_ratios(self) -> list[tuple[str, float]]:
         return [
-            (name, Values(parameter.array - old).rms / Values(old).rms)
+            (name, Values(parameter._array - old).rms / Values(old).rms)
             for name, parameter, old in self._weights.values()
             if parameter.requires_grad and Values(old).rms  # a bias that starts at 0 has no ratio
-            if (type(old), old.shape) == (type(parameter.array), parameter.shape)  # nor has one that was replaced
+            if (type(old), old.shape) == (type(parameter._array), parameter.shape)  # nor has one that was replaced
         ]
 
 
 @np.errstate(all="ignore")
-def _note_gradients(operation: Operation, step: Step) -> None:
-    operation.output._gradient = Values(step.incoming.array)
-    operation.sent = [None if gradient is None else Values(gradient.array) for gradient in step.outgoing]
-    for source, gradient in zip(operation.inputs, step.outgoing, strict=True):
+def _note_gradients(operation: Operation, incoming: Tensor, outgoing: Sequence[Tensor | None]) -> None:
+    operation.output._gradient = Values(incoming._array)
+    operation.sent = [None if gradient is None else Values(gradient._array) for gradient in outgoing]
+    for source, gradient in zip(operation.inputs, outgoing, strict=True):
         if gradient is not None and not source.inputs:
-            source._total = source._total + gradient.array
+            source._total = source._total + gradient._array
             source._gradient = Values(source._total)
 
 
 def _open(norm: Operation, x: Array, label: str, dy: Tensor | None = None) -> None:
     """Give a norm its stages, from a tape of their own. With `dy`, they get their gradients."""
-    with switched(watchers, ()), switched(backward_pass, None), enable_grad(), Tape() as tape:
+    with switched(watchers, ()), switched(backward_pass, False), enable_grad(), Tape() as tape:
         y = in_stages(Tensor(x, requires_grad=norm.output.requires_grad), label, **norm.settings)
         if dy is not None:
             y.backward(dy.detach())

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from minidl.explain.entries import Values, written
 from minidl.explain.table import printable
-from minidl.tensor.arguments import Shape
-from minidl.tensor.modes import Settings
+from minidl.tensor.modes import OpSettings
+from minidl.tensor.places import Shape
 
 Pieces = list[str | Values]  # text, in which arrays are left for the reader to lay out
 
@@ -50,7 +50,7 @@ def gradient_of(name: str) -> str:
     return f"dL/d{name}" if name.isidentifier() else f"dL/d({printable(name)})"
 
 
-def term_of(op: str, args: list[Term], shape: Shape, settings: Settings | None = None) -> Term:
+def term_of(op: str, args: list[Term], shape: Shape, settings: OpSettings | None = None) -> Term:
     """The result of an op, without what changes no value: casts, axes of length 1, and factors of 1."""
     settings, first = settings or {}, args[0] if args else number(0)
     keeps_order = [n for n in first.shape if n != 1] == [n for n in shape if n != 1]
@@ -66,8 +66,10 @@ def term_of(op: str, args: list[Term], shape: Shape, settings: Settings | None =
         return Term("broadcast", shape, (first,))
     if op == "relu_gradient":
         op, args = "keep", [first, term_of("gt", [args[1], number(0)], shape)]
-    if op == "index" and "index" in settings and len(args) == 1:
+    if op == "index":
         return Term(op, shape, (first,), _subscript(settings["index"]))
+    if op == "pick":
+        return Term("index", shape, tuple(args))
     if op in ("add", "sub", "mul", "keep", "div", "pow"):
         return _arithmetic("mul" if op == "keep" else op, first, args[1], shape)
     return Term(op, shape, tuple(args))
@@ -115,11 +117,11 @@ def _is(term: Term, value: float) -> bool:
 
 def _subscript(index: Any) -> str:
     def part(key: Any) -> str:
-        if not isinstance(key, slice):
+        if not isinstance(key, tuple):
             return str(key)
-        return ":".join("" if n is None else str(n) for n in (key.start, key.stop, key.step)).removesuffix(":")
+        return ":".join("" if n is None else str(n) for n in key).removesuffix(":")
 
-    return "..." if index.arrays else ", ".join(map(part, index.basic[:-1])) or "..."
+    return ", ".join(map(part, index.parts)) or "..."
 
 
 def _spelled(term: Term, with_values: bool) -> tuple[Pieces, int]:

@@ -13,10 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from minidl.layers.module import Module
-from minidl.nesting import leaves
-from minidl.ops import indexing
 from minidl.tensor import Tensor
-from minidl.tensor.modes import Settings, Watcher, backward_pass, watchers
+from minidl.tensor.modes import OpSettings, Watcher, backward_pass, watchers
 from minidl.tensor.primitive import Kind, Op
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
@@ -73,11 +71,11 @@ class Viewer(Watcher):
         watchers.reset(self._token)
         self._is_open = False
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         if op.is_differentiable and op.kind is not Kind.SOURCE and not backward_pass.get():
             self._saw(op, inputs, outputs, settings)
 
-    def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> None:
+    def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> None:
         """An op of the forward pass has run."""
 
     def call_layer(self, layer: Module, call: Callable[[], Any]) -> Any:
@@ -109,15 +107,3 @@ class Viewer(Watcher):
             self._serial, self._first_stack = self._serial + 1, stack
         file, line = frame.f_code.co_filename, frame.f_lineno
         return Origin(tuple(self._running), file, line, linecache.getline(file, line).strip(), function, self._serial)
-
-
-def index_tensors() -> list[Tensor]:
-    """The tensors in the index that is being applied. The op itself gets only copies of their arrays, as a setting."""
-    frame = inspect.currentframe()
-    found: dict[int, Tensor] = {}
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        if frame.f_code.co_filename == indexing.__file__:
-            arguments = [frame.f_locals.get(name) for name in ("key", "index")]
-            found |= {id(x): x for _, x in leaves(arguments) if isinstance(x, Tensor)}
-        frame = frame.f_back
-    return list(found.values())

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minidl.fast.compiler import fused_when_large
 from minidl.layers.module import Module, Parameter
 from minidl.ops import elementwise, reductions
 from minidl.ops.creation import full
 from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
+from minidl.tensor.fusable import fusable
+from minidl.tensor.primitive import Kind
 from minidl.tensor.writes import update
 
 
@@ -70,14 +71,18 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @checked
-@fused_when_large
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x Φ(x), where Φ is the normal distribution function; approximate="tanh" estimates Φ (arXiv:1606.08415)."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
-    if approximate == "tanh":
-        return 0.5 * input * (1 + (math.sqrt(2 / math.pi) * (input + 0.044715 * input * input * input)).tanh())
-    return 0.5 * input * (1 + (input / math.sqrt(2)).erf())
+    return _gelu(input, is_estimated=approximate == "tanh")
+
+
+@fusable(Kind.ELEMENTWISE)
+def _gelu(x: Tensor, *, is_estimated: bool) -> Tensor:
+    if is_estimated:
+        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
+    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
 
 
 @checked

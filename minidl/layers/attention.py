@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from minidl.fast.compiler import fused_when_large
+import numpy as np
+
 from minidl.layers import init
 from minidl.layers.dropout import dropout
 from minidl.layers.linear import Linear, linear
@@ -13,7 +14,10 @@ from minidl.ops.elementwise import where
 from minidl.ops.reductions import softmax_or_zeros
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
-from minidl.tensor.dtypes import boolean
+from minidl.tensor.dtypes import boolean, product_type
+from minidl.tensor.fusable import fusable
+from minidl.tensor.places import Shape
+from minidl.tensor.primitive import Kind
 
 
 @checked
@@ -44,22 +48,37 @@ def scaled_dot_product_attention(
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    return _weights(query @ key.mT, scale, [attn_mask], is_causal, dropout_p) @ value
+    query, key = product_type("attention", query, key)
+    _check_mask(attn_mask, (*np.broadcast_shapes(query.shape[:-2], key.shape[:-2]), query.shape[-2], key.shape[-2]))
+    if dropout_p or (attn_mask is not None and attn_mask.requires_grad):
+        return _weights(query @ key.mT, scale, attn_mask, is_causal, dropout_p) @ value
+    return _attention(query, key, value, attn_mask, scale=float(scale), is_causal=is_causal)
 
 
-@fused_when_large
-def _weights(products: Tensor, scale: float, masks: list[Tensor | None], is_causal: bool, dropout_p: float) -> Tensor:
+def _check_mask(mask: Tensor | None, scores: Shape) -> None:
+    if mask is None:
+        return
+    lengths = zip(mask.shape[::-1], scores[::-1], strict=False)
+    if mask.ndim > len(scores) or any(own not in (1, needed) for own, needed in lengths):
+        raise ValueError(f"a mask of shape {mask.shape} does not broadcast to the scores' shape {scores}")
+    if mask.dtype != boolean and not mask.is_floating_point():
+        raise TypeError(f"a mask must be boolean or floating-point, not {mask.dtype}. Convert it with .bool().")
+
+
+@fusable(Kind.OTHER, shape=lambda query, key, value, mask, **_: (*query[:-1], value[-1]))
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, scale: float, is_causal: bool
+) -> Tensor:
+    return _weights(query @ key.mT, scale, mask, is_causal, 0) @ value
+
+
+def _weights(products: Tensor, scale: float, mask: Tensor | None, is_causal: bool, dropout_p: float) -> Tensor:
     """How much each query attends to each key, (..., L, S)."""
     scores = products * scale
     if is_causal:
         queries, keys = (arange(length, device=scores.device) for length in scores.shape[-2:])
-        masks = [*masks, keys <= queries[:, None]]
-    for mask in (mask for mask in masks if mask is not None):
-        lengths = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
-        if mask.ndim > scores.ndim or any(own not in (1, needed) for own, needed in lengths):
-            raise ValueError(f"a mask of shape {mask.shape} does not broadcast to the scores' shape {scores.shape}")
-        if mask.dtype != boolean and not mask.is_floating_point():
-            raise TypeError(f"a mask must be boolean or floating-point, not {mask.dtype}. Convert it with .bool().")
+        scores = where(keys <= queries[:, None], scores, -math.inf)
+    if mask is not None:
         scores = where(mask, scores, -math.inf) if mask.dtype == boolean else scores + mask
     return dropout(softmax_or_zeros(scores), dropout_p).to(products.dtype)
 
@@ -136,10 +155,15 @@ class MultiheadAttention(Module):
             raise ValueError(f"the query has {samples} samples, but the key has {len(k)}. Check batch_first.")
         padding = {(samples, keys) if is_batched else (keys,): (samples, 1, 1, keys)}
         pairs = {(queries, keys): (queries, keys), (samples * heads, queries, keys): (samples, heads, queries, keys)}
-        masks = [_allowed(key_padding_mask, "key_padding_mask", padding), _allowed(attn_mask, "attn_mask", pairs)]
+        mask = _both(_allowed(key_padding_mask, "key_padding_mask", padding), _allowed(attn_mask, "attn_mask", pairs))
 
-        weights = _weights(q @ k.mT, self.head_dim**-0.5, masks, is_causal, self.dropout * self.training)
-        joined = (weights @ v).permute((0, 2, 1, 3) if self.batch_first or not is_batched else (2, 0, 1, 3))
+        dropout_p = self.dropout * self.training
+        if need_weights:
+            weights = _weights(q @ k.mT, self.head_dim**-0.5, mask, is_causal, dropout_p)
+            mixed = weights @ v
+        else:
+            mixed = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal)
+        joined = mixed.permute((0, 2, 1, 3) if self.batch_first or not is_batched else (2, 0, 1, 3))
         output = self.out_proj(joined.reshape(query.shape))
         if not need_weights:
             return output, None
@@ -168,4 +192,14 @@ def _allowed(mask: Tensor | None, name: str, views: dict[Any, Any]) -> Tensor | 
     if mask.shape not in views:
         wanted = " or ".join(map(str, views))
         raise ValueError(f"{name} must have shape {wanted}, not {mask.shape}. Check batch_first, too.")
+    _check_mask(mask, mask.shape)
     return (~mask if mask.dtype == boolean else mask).view(views[mask.shape])
+
+
+def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """One mask with the effect of two."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == boolean:
+        return first & second if second.dtype == boolean else where(first, second, -math.inf)
+    return where(second, first, -math.inf) if second.dtype == boolean else first + second

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from minidl.layers.fusion import fuse
 from minidl.layers.module import Module, Parameter
 from minidl.tensor import Tensor
 
@@ -76,7 +75,7 @@ class Sequential(ModuleList):
         return super().__getitem__(index)
 
     def forward(self, x: Any) -> Any:
-        for layer in fuse(list(self)):
+        for layer in self:
             x = layer(x)
         return x
 

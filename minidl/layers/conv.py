@@ -11,7 +11,8 @@ from minidl.ops import convolution
 from minidl.ops.creation import empty
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Pair, Shape, checked, pair_of, shape_of
+from minidl.tensor.arguments import Pair, checked, pair_of, shape_of
+from minidl.tensor.places import Shape
 
 
 @checked

@@ -3,7 +3,8 @@
 from minidl.layers.module import Module
 from minidl.ops.creation import rand
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape, checked
+from minidl.tensor.arguments import checked
+from minidl.tensor.places import Shape
 
 
 @checked

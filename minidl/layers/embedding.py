@@ -14,14 +14,14 @@ def _check_ids(ids: Tensor, count: int, what: str) -> None:
     if ids.dtype.kind not in "iu":
         raise TypeError(f"{what} are picked by whole numbers, not {ids.dtype}. Convert them with .long().")
     message = f"index {{value}} is out of range for {count} {what}: use 0 to {count - 1}"
-    refuse_where((ids.array < 0) | (ids.array >= count), ids.array, IndexError, message)
+    refuse_where((ids._array < 0) | (ids._array >= count), ids._array, IndexError, message)
 
 
 @checked
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """weight[input]: (...) -> (..., D), with weight (V, D). The row `padding_idx` gets no gradient."""
     _check_ids(input, len(weight), "embeddings")
-    rows = weight[input.unsqueeze(0)].squeeze(0)  # with an axis, even one id gives a copy and not a view
+    rows = weight[input] if input.ndim else weight[input.view(1)][0]  # a lone id would give a view
     if padding_idx is None:
         return rows
     return rows.where((input != range(len(weight))[padding_idx]).unsqueeze(-1), rows.detach())

@@ -10,18 +10,18 @@ from minidl.tensor import Tensor
 from minidl.tensor.core import Node
 from minidl.tensor.dtypes import float16, float32, product_type
 from minidl.tensor.fusable import Fusable, as_gradient
-from minidl.tensor.modes import Settings, autocast_mode, grad_mode
+from minidl.tensor.modes import OpSettings, autocast_mode, grad_mode
 from minidl.tensor.primitive import Kind
 
 
 class _Copy(Fusable):
     """The gradient of a copy needs no input, so none is saved, and a later write to the weight does no harm."""
 
-    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
         return outputs[-1]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        return [dy if grad_mode.get() else as_gradient(node.saved(dy.array, wanted)[0], node.inputs[0])]
+        return [dy if grad_mode.get() else as_gradient(node.saved(dy._array, wanted)[0], node.inputs[0])]
 
 
 def _for_convolution(x: Tensor, *, dtype: np.dtype) -> Tensor:

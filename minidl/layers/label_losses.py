@@ -5,8 +5,9 @@ from minidl.layers.module import Module
 from minidl.layers.value_losses import older_flags, reduced, refuse_swapped
 from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape, checked
+from minidl.tensor.arguments import checked
 from minidl.tensor.fusable import fusable
+from minidl.tensor.places import Shape
 from minidl.tensor.primitive import Kind, arrays_of
 
 
@@ -53,7 +54,7 @@ def nll_loss(
     return _label_loss(input, target, weight, ignore_index, reduction, smoothing=0)
 
 
-@fusable(Kind.OTHER)
+@fusable(Kind.OTHER, shape=lambda logits, labels, weight, reduction, **_: labels if reduction == "none" else ())
 def _cross_entropy(
     logits: Tensor, labels: Tensor, weight: Tensor | None, *, ignore_index: int, reduction: str, smoothing: float
 ) -> Tensor:
@@ -90,7 +91,9 @@ def _probability_loss(
 
 
 def _check_labels(scores: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> None:
-    _, values = arrays_of("the loss", [scores, labels])
+    if scores.device is not labels.device:
+        arrays_of("the loss", [scores, labels])  # which refuses them
+    values = labels._array
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
     if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:

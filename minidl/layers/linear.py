@@ -36,7 +36,7 @@ def _remedy(shape: Sequence[int], features: int) -> str:
     return f"Set in_features={math.prod(shape[-1:])}, or change what comes before this layer."
 
 
-@fusable(Kind.OTHER)
+@fusable(Kind.OTHER, shape=lambda x, weight, bias: (*x[:-1], *weight[:-1]))
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = x @ weight.T
     return y if bias is None else y + bias

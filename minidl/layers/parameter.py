@@ -4,7 +4,7 @@ from typing import Any
 
 from minidl.tensor import Tensor
 from minidl.tensor.core import require_tensor
-from minidl.tensor.storage import link
+from minidl.tensor.views import link
 
 
 class Parameter(Tensor):
@@ -12,8 +12,9 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         require_tensor(data, "Parameter")
-        super().__init__(data.array, requires_grad=requires_grad)
+        self._array = data._array
         link(self, data, detached=True)
+        self.requires_grad = requires_grad
         self._storage.read_only = None
 
     def __getstate__(self) -> tuple[dict[str, Any], bool]:

@@ -14,7 +14,7 @@ from minidl.backend.device import CPU, move
 from minidl.ops.indexing import Index
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
+from minidl.tensor.places import Shape
 
 Recorder = Any  # which imports this file
 Translation = Callable[..., Any]

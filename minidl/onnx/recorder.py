@@ -12,7 +12,7 @@ from minidl.onnx.operators import TRANSLATIONS
 from minidl.tensor import Tensor
 from minidl.tensor.core import Storage
 from minidl.tensor.fusable import Fusable
-from minidl.tensor.modes import Settings, Watcher, no_grad, switched, watched_by, watchers
+from minidl.tensor.modes import OpSettings, Watcher, no_grad, switched, watched_by, watchers
 from minidl.tensor.primitive import Kind, Op, apply
 
 _RANDOM = {"draw", "choose"}
@@ -83,7 +83,7 @@ class Recorder(Watcher):
         finally:
             self._layers.pop()
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
         self.origin = f"the op {op.name} in {self._place()}"
         if op.name in _RANDOM:
             self.refuse("it draws random numbers. Draw them only `if self.training`.")

@@ -9,7 +9,7 @@ import numpy as np
 from minidl.backend.device import Array, array_module
 from minidl.ops import elementwise, stepwise
 from minidl.ops.creation import arange
-from minidl.ops.elementwise import add, clamp, log, mul, where
+from minidl.ops.elementwise import add, clamp, log, mul
 from minidl.ops.indexing import along
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
@@ -43,7 +43,7 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
         return a // b
     if a.is_floating_point():
-        return where((quotient := a / b) < 0, quotient.ceil(), quotient.floor())
+        return stepwise.truncated_div(a, b)
     return (below := a // b) + ((below < 0) & (a % b != 0))
 
 

@@ -9,7 +9,7 @@ from minidl.backend.seam import kernel
 from minidl.ops.products import matrix_product
 from minidl.ops.windows import Window, fold, unfold
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
+from minidl.tensor.places import Shape
 from minidl.tensor.primitive import Kind, primitive
 
 

@@ -13,8 +13,10 @@ from minidl.backend import random
 from minidl.backend.device import CPU, Array, Device, is_array, move
 from minidl.backend.random import Generator
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape, checked, shape_of
+from minidl.tensor.arguments import checked, shape_of
+from minidl.tensor.core import wrap
 from minidl.tensor.dtypes import float32, float64, get_default_dtype, int64
+from minidl.tensor.places import Shape
 from minidl.tensor.primitive import Kind, Op, primitive
 
 
@@ -70,7 +72,7 @@ def tensor(
         return _finished(data.detach().clone(), dtype, device, requires_grad)
     data = _unwrapped(data)
     if is_array(data):
-        return _finished(Tensor(data.copy()), dtype, device, requires_grad)
+        return _finished(wrap(Tensor(data)._array.copy()), dtype, device, requires_grad)
     try:
         array = np.array(data)
     except ValueError as error:
@@ -111,7 +113,7 @@ def _unwrapped(data: Any) -> Any:
 
 
 def _listed(item: Tensor) -> np.ndarray:
-    array = move(item.detach().array, CPU)
+    array = move(item._read(), CPU)
     return array.reshape(()) if array.size == 1 else array  # as in PyTorch, one value counts as a number
 
 
@@ -120,7 +122,7 @@ def _holds_float64(data: Any) -> bool:
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """A tensor that shares the memory of `array`. Writes through the array are not tracked."""
+    """A tensor that shares the memory of `array`. A backward pass cannot tell if you write through the array."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy needs a NumPy array, got {type(array).__name__}. Use minidl.tensor(...).")
     return Tensor(array)
@@ -208,8 +210,10 @@ def arange(
     pin_memory: bool = False,
 ) -> Tensor:
     """start, start + step, ... short of end; arange(n) starts from 0. Whole numbers give int64."""
-    limits = (0, start) if end is None else (start, end)
-    values = _sequence(function="arange", arguments=tuple(map(_number, (*limits, step))), device=Device(device or CPU))
+    arguments = tuple(map(_number, (0, start, step) if end is None else (start, end, step)))
+    if dtype is not None and np.dtype(dtype).kind != "f" and any(number % 1 for number in arguments):
+        raise ValueError(f"arange of {np.dtype(dtype)} takes whole numbers, not {arguments}. Cast the result instead.")
+    values = _sequence(function="arange", arguments=arguments, device=Device(device or CPU))
     return _finished(values, dtype or (get_default_dtype() if values.dtype.kind == "f" else int64), None, requires_grad)
 
 
@@ -224,9 +228,10 @@ def linspace(
     pin_memory: bool = False,
 ) -> Tensor:
     """`steps` evenly spaced values from start to end, both included."""
-    values = _sequence(
-        function="linspace", arguments=(_number(start), _number(end), steps), device=Device(device or CPU)
-    )
+    limits = [_number(start), _number(end)]
+    if dtype is not None and np.dtype(dtype).kind != "f":  # as in PyTorch, the limits are cut off first
+        limits = list(map(int, limits))
+    values = _sequence(function="linspace", arguments=(*limits, steps), device=Device(device or CPU))
     return _finished(values, dtype or get_default_dtype(), None, requires_grad)
 
 
@@ -310,6 +315,12 @@ def randint(
         raise TypeError(f"randint needs a size such as (3,) or (), got {size!r}")
     draws = _draw(distribution=random.integers, arguments=(low, high, tuple(size)), generator=generator)
     return _finished(draws, dtype, device, requires_grad)
+
+
+@checked
+def randint_like(x: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
+    """`randint` with the shape, dtype and device of x: randint_like(x, high) or randint_like(x, low, high)."""
+    return randint(low, high, x.shape, **_like(x, options))
 
 
 def randperm(

@@ -38,9 +38,10 @@ def _symmetric(a: Tensor) -> Tensor:
 
 
 def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
-    """x[i, j] / (values[j] - values[i]), and 0 on the diagonal."""
-    is_diagonal = eye(values.shape[-1], dtype=boolean, device=x.device)
-    return where(is_diagonal, 0, x / where(is_diagonal, 1, values.unsqueeze(-2) - values.unsqueeze(-1)))
+    """x[i, j] / (values[j] - values[i]). It is 0 on the diagonal, and for equal values whose vectors are unused."""
+    gaps = values.unsqueeze(-2) - values.unsqueeze(-1)
+    is_idle = eye(values.shape[-1], dtype=boolean, device=x.device) | ((gaps == 0) & (x == 0))
+    return where(is_idle, 0, x / where(is_idle, 1, gaps))
 
 
 @primitive()
@@ -142,7 +143,7 @@ def complement(vectors: Array) -> Array:
 @complement.gradient("vectors")
 def _(dy: Tensor) -> None:
     message = "the vectors that fill up U or Vh are not unique, and have no gradient. Pass full_matrices=False."
-    refuse_where(dy.array != 0, dy.array, RuntimeError, message)
+    refuse_where(dy._array != 0, dy._array, RuntimeError, message)
 
 
 @primitive()

@@ -2,8 +2,9 @@
 
 import math
 
-from minidl.backend.device import Array, array_module, masked, special_functions
-from minidl.backend.seam import kernel
+import numpy as np
+
+from minidl.backend.device import Array, masked, special_functions
 from minidl.ops.stepwise import gt, lt, sign
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
@@ -12,7 +13,6 @@ from minidl.tensor.primitive import Kind, primitive
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
-@kernel
 def _add(a: Array, b: Array) -> Array:
     return a + b
 
@@ -28,7 +28,6 @@ def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
-@kernel
 def _sub(a: Array, b: Array) -> Array:
     return a - b
 
@@ -60,7 +59,6 @@ def _(dy: Tensor) -> Tensor:
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
-@kernel
 def mul(a: Array, b: Array) -> Array:
     """a * b"""
     return a * b
@@ -77,7 +75,6 @@ def _(dy: Tensor, a: Tensor) -> Tensor:
 
 
 @primitive(float_type, kind=Kind.ELEMENTWISE)
-@kernel
 def div(a: Array, b: Array) -> Array:
     """a / b"""
     return a / b
@@ -107,13 +104,13 @@ def _(dy: Tensor, x: Tensor, exponent: Tensor) -> Tensor:
 
 @pow.gradient("exponent")
 def _(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    return dy * y * log(where(x == 0, 1, x))  # 0 ** p does not change with p
+    return dy * y * log(where((x == 0) & (y <= 1), 1, x))  # from p = 0 on, 0 ** p does not change with p
 
 
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def exp(x: Array) -> Array:
     """e ** x"""
-    return array_module(x).exp(x)
+    return np.exp(x)
 
 
 @exp.gradient("x")
@@ -124,7 +121,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def log(x: Array) -> Array:
     """The natural logarithm."""
-    return array_module(x).log(x)
+    return np.log(x)
 
 
 @log.gradient("x")
@@ -135,7 +132,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def expm1(x: Array) -> Array:
     """e ** x - 1, exact also near 0."""
-    return array_module(x).expm1(x)
+    return np.expm1(x)
 
 
 @expm1.gradient("x")
@@ -146,7 +143,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def log1p(x: Array) -> Array:
     """log(1 + x), exact also near 0."""
-    return array_module(x).log1p(x)
+    return np.log1p(x)
 
 
 @log1p.gradient("x")
@@ -157,7 +154,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def sqrt(x: Array) -> Array:
     """x ** 0.5"""
-    return array_module(x).sqrt(x)
+    return np.sqrt(x)
 
 
 @sqrt.gradient("x")
@@ -178,7 +175,7 @@ def square(x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def sin(x: Array) -> Array:
     """The sine of x radians."""
-    return array_module(x).sin(x)
+    return np.sin(x)
 
 
 @sin.gradient("x")
@@ -189,7 +186,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def cos(x: Array) -> Array:
     """The cosine of x radians."""
-    return array_module(x).cos(x)
+    return np.cos(x)
 
 
 @cos.gradient("x")
@@ -200,7 +197,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def atan(x: Array) -> Array:
     """The angle whose tangent is x."""
-    return array_module(x).arctan(x)
+    return np.arctan(x)
 
 
 @atan.gradient("x")
@@ -211,7 +208,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def sinh(x: Array) -> Array:
     """(e^x - e^-x) / 2"""
-    return array_module(x).sinh(x)
+    return np.sinh(x)
 
 
 @sinh.gradient("x")
@@ -222,7 +219,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def cosh(x: Array) -> Array:
     """(e^x + e^-x) / 2"""
-    return array_module(x).cosh(x)
+    return np.cosh(x)
 
 
 @cosh.gradient("x")
@@ -233,7 +230,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def asinh(x: Array) -> Array:
     """log(x + sqrt(1 + x^2)), the inverse of sinh."""
-    return array_module(x).arcsinh(x)
+    return np.arcsinh(x)
 
 
 @asinh.gradient("x")
@@ -244,7 +241,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def tanh(x: Array) -> Array:
     """(e^x - e^-x) / (e^x + e^-x)"""
-    return array_module(x).tanh(x)
+    return np.tanh(x)
 
 
 @tanh.gradient("x")
@@ -255,7 +252,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def sigmoid(x: Array) -> Array:
     """1 / (1 + e^-x)"""
-    return 1 / (1 + array_module(x).exp(-x))  # an overflow gives 1 / inf, the right limit
+    return 1 / (1 + np.exp(-x))  # an overflow gives 1 / inf, the right limit
 
 
 @sigmoid.gradient("x")
@@ -266,8 +263,7 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
 @primitive(float_type, kind=Kind.ELEMENTWISE)
 def softplus(x: Array) -> Array:
     """log(1 + e^x), without overflow."""
-    xp = array_module(x)
-    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
 @softplus.gradient("x")
@@ -289,7 +285,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def abs(x: Array) -> Array:
     """|x|, with slope 0 at 0."""
-    return array_module(x).abs(x)
+    return np.abs(x)
 
 
 @abs.gradient("x")
@@ -298,10 +294,9 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
-@kernel
 def relu(x: Array) -> Array:
     """max(x, 0), with slope 0 at 0."""
-    return array_module(x).maximum(x, 0)
+    return np.maximum(x, 0)
 
 
 @relu.gradient("x")
@@ -310,7 +305,6 @@ def _(dy: Tensor, y: Tensor) -> Tensor:
 
 
 @primitive(kind=Kind.ELEMENTWISE)
-@kernel
 def _relu_gradient(gradient: Array, gate: Array) -> Array:
     return masked(gradient, ~(gate <= 0))
 
@@ -338,7 +332,7 @@ def _(dy: Tensor, mask: Tensor) -> Tensor:
 
 @primitive(kind=Kind.ELEMENTWISE)
 def _where(condition: Array, a: Array, b: Array) -> Array:
-    return array_module(a).where(condition, a, b)
+    return np.where(condition, a, b)
 
 
 @_where.gradient("a")
@@ -379,13 +373,13 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def maximum(a: Array, b: Array) -> Array:
     """The larger of a and b. In a tie, each gets half of the gradient."""
-    return array_module(a).maximum(a, b)
+    return np.maximum(a, b)
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def minimum(a: Array, b: Array) -> Array:
     """The smaller of a and b. In a tie, each gets half of the gradient."""
-    return array_module(a).minimum(a, b)
+    return np.minimum(a, b)
 
 
 @maximum.gradient("a")

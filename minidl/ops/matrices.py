@@ -98,7 +98,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     for i in range(1, len(terms)):
         x, letters = _contract(x, letters, operands[i], terms[i], needed="".join([*terms[i + 1 :], output]))
     x = x.permute([letters.index(c) for c in [*output, *(c for c in letters if c not in output)]])
-    return x.sum(tuple(range(len(output), x.ndim)))
+    return x.sum(tuple(range(len(output), x.ndim))) if x.ndim > len(output) else x
 
 
 def _spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:

@@ -5,40 +5,41 @@ A norm chooses the axes. `weight`, `bias` and given statistics broadcast against
 
 import math
 
-from minidl.backend.device import Array, array_module
-from minidl.ops.reductions import sum_over
+import numpy as np
+
+from minidl.backend.device import Array
+from minidl.ops.reductions import sum_along, sum_over
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
 from minidl.tensor.dtypes import widened
 from minidl.tensor.fusable import fusable
 from minidl.tensor.modes import is_grad_enabled
+from minidl.tensor.places import Shape
 from minidl.tensor.primitive import Kind, apply, primitive
 
 
 @primitive(kind=Kind.REDUCTION, outputs=("y", "mean", "var"))
 def _standardize(x: Array, *, axes: Shape, eps: float, center: bool, correction: int) -> tuple[Array, Array, Array]:
-    xp, count = array_module(x), math.prod(x.shape[axis] for axis in axes)
+    count = math.prod(x.shape[axis] for axis in axes)
     mean = sum_over(x, axes=axes) / count
-    mean = mean if center else xp.zeros_like(mean)
+    mean = mean if center else np.zeros_like(mean)
     y = x - mean
-    residue = (
-        sum_over(y, axes=axes) / count if center else mean
-    )  # what rounding took from a mean that dwarfs the spread
-    var = xp.maximum(sum_over(y * y, axes=axes) - count * residue * residue, 0) / (count - correction)
+    residue = sum_over(y, axes=axes) / count if center else mean  # rounding's error, if the mean dwarfs the spread
+    var = np.maximum(sum_over(y * y, axes=axes) - count * residue * residue, 0) / (count - correction)
     if center:
         y, mean = y - residue, mean + residue
-    y /= xp.sqrt(var + eps)
+    y /= np.sqrt(var + eps)
     return y, mean, var
 
 
 @_standardize.gradient("x")
 def _(dy: Tensor, y: Tensor, x: Tensor, var: Tensor, axes: Shape, eps: float, center: bool, correction: int) -> Tensor:
-    divisor = x.numel() // max(var.numel(), 1) - correction
+    count = math.prod(x.shape[axis] for axis in axes)
     if is_grad_enabled():  # the saved variance is a constant, but higher derivatives need it as a function of x
-        var = x.var(axes, keepdim=True, correction=correction) if center else (x * x).sum(axes, True) / divisor
-    dx = dy - y * ((dy * y).sum(axes, keepdim=True) / divisor)  # directly, and through the variance
+        centered = x - sum_along(x, axes) / count if center else x
+        var = sum_along(centered * centered, axes) / (count - correction)
+    dx = dy - y * (sum_along(dy * y, axes) / (count - correction))  # directly, and through the variance
     if center:
-        dx = dx - dy.mean(axes, keepdim=True)  # through the mean
+        dx = dx - sum_along(dy, axes) / count  # through the mean
     return dx / (var + eps).sqrt()
 
 

@@ -7,8 +7,8 @@ from minidl.ops.creation import arange
 from minidl.ops.elementwise import keep
 from minidl.ops.windows import Window, fold, unfold
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
 from minidl.tensor.fusable import fusable
+from minidl.tensor.places import Shape
 from minidl.tensor.primitive import Kind, primitive
 
 
@@ -49,7 +49,11 @@ def _(dy: Tensor, winners: Tensor) -> Tensor:
     return keep(dy, winners)
 
 
-@fusable(Kind.REDUCTION)
+def _pooled_shape(x: Shape, *, window: Window, **_: bool) -> Shape:
+    return (*x[:-2], *window.output_size(x))
+
+
+@fusable(Kind.REDUCTION, shape=_pooled_shape)
 def max_pool(x: Tensor, *, window: Window) -> Tensor:
     """The largest value in each window. Padding never wins, and a tie goes to the first in reading order."""
     return _first_max(_unfold(x, window=window, fill=-math.inf))
@@ -62,7 +66,7 @@ def first_in_window(x: Tensor, y: Tensor, window: Window) -> Tensor:
     return places.where((cells == y) | cells.isnan(), never).amin(0)
 
 
-@fusable(Kind.LINEAR)
+@fusable(Kind.LINEAR, shape=_pooled_shape)
 def avg_pool(x: Tensor, *, window: Window, count_include_pad: bool) -> Tensor:
     """The mean of each window, over all its cells or only over those inside x."""
     total = _unfold(x, window=window, fill=0).sum(0)

@@ -1,19 +1,22 @@
 """Ops that collapse axes. `dim` is one axis, several, or None for all; `keepdim` leaves them with length 1."""
 
 import builtins
+import functools
 import math
 from typing import Any
 
-from minidl.backend.device import Array, array_module
-from minidl.backend.seam import kernel
+import numpy as np
+
+from minidl.backend.device import Array
 from minidl.ops.elementwise import where
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Dims, Shape, axes_of, checked, shape_of
+from minidl.tensor.arguments import Dims, axes_of, checked, shape_of
 from minidl.tensor.dtypes import float16, float_type, int64, widened
+from minidl.tensor.modes import is_grad_enabled
+from minidl.tensor.places import Shape
 from minidl.tensor.primitive import Kind, Op, primitive
 
 
-@kernel
 def sum_over(x: Array, *, axes: Shape) -> Array:
     """Sum an array over `axes`, which are kept with length 1."""
     if not axes:
@@ -23,10 +26,10 @@ def sum_over(x: Array, *, axes: Shape) -> Array:
     return x
 
 
-@primitive(kind=Kind.VIEW)
+@primitive(kind=Kind.LINEAR)
 def spread(x: Array, *, axes: Shape, shape: Shape) -> Array:
-    """A view of `shape` that repeats x along `axes`. It is the transpose of a sum."""
-    return array_module(x).broadcast_to(x.reshape(_reduced(shape, axes, keepdim=True)), shape)
+    """x repeated along `axes`, to `shape`. It is the transpose of a sum. The repeats take no memory."""
+    return np.broadcast_to(x.reshape(_reduced(shape, axes, keepdim=True)).copy(), shape)
 
 
 @spread.gradient("x")
@@ -44,20 +47,29 @@ def _(dy: Tensor, axes: Shape, shapes: list[Shape]) -> Tensor:
     return spread(dy, axes=axes, shape=shapes[0])
 
 
+@functools.lru_cache(1024)
 def _reduced(shape: Shape, axes: Shape, keepdim: bool) -> Shape:
-    return tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keepdim or axis not in axes)
+    lengths = list(shape)
+    for axis in sorted(axes, reverse=True):
+        lengths[axis : axis + 1] = [1] if keepdim else []
+    return tuple(lengths)
 
 
-def _count(x: Tensor, dim: Dims) -> int:
-    return math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim))
+def _count(x: Tensor, axes: Shape) -> int:
+    return math.prod(map(x.shape.__getitem__, axes))
 
 
 @checked
 def sum(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum along `dim`. Booleans and integers are summed as int64, unless a `dtype` is given."""
     axes, dtype = axes_of(dim, x.ndim), dtype or (x.dtype if x.dtype.kind == "f" else int64)
-    if dtype is not x.dtype or dtype == float16:
-        return _sum(widened(x.to(dtype)), axes=axes, shape=_reduced(x.shape, axes, keepdim)).to(dtype)
+    if dtype is not x.dtype or dtype is float16:
+        return sum_along(widened(x.to(dtype)), axes, keepdim).to(dtype)
+    return _sum(x, axes=axes, shape=_reduced(x.shape, axes, keepdim))
+
+
+def sum_along(x: Tensor, axes: Shape, keepdim: bool = True) -> Tensor:
+    """For rules: the sum along exactly these axes, which may be none."""
     return _sum(x, axes=axes, shape=_reduced(x.shape, axes, keepdim))
 
 
@@ -66,18 +78,54 @@ def sum_to_size(x: Tensor, *shape: Any) -> Tensor:
     if x.shape == shape[0]:
         return x
     target = shape_of(shape)
-    padded = (1,) * (x.ndim - len(target)) + target
-    if len(target) > x.ndim or builtins.any(want not in (1, have) for want, have in zip(padded, x.shape, strict=True)):
-        raise ValueError(f"cannot sum shape {x.shape} to {target}, which does not broadcast to it")
-    axes = tuple(axis for axis, length in enumerate(x.shape) if length != padded[axis])
-    return _sum(widened(x), axes=axes, shape=target).to(x.dtype if x.dtype.kind == "f" else int64)
+    axes = _broadcast_axes(target, x.shape)
+    if x.dtype.kind == "f" and x.dtype is not float16:
+        return _sum(x, axes=axes, shape=target)
+    return sum_along(widened(x), axes).view(target).to(x.dtype if x.dtype.kind == "f" else int64)
+
+
+@functools.lru_cache(1024)
+def _broadcast_axes(small: Shape, large: Shape) -> Shape:
+    padded = (1,) * (len(large) - len(small)) + small
+    if len(small) > len(large) or builtins.any(n not in (1, m) for n, m in zip(padded, large, strict=True)):
+        raise ValueError(f"cannot sum shape {large} to {small}, which does not broadcast to it")
+    return tuple(axis for axis, length in enumerate(large) if length != padded[axis])
 
 
 @checked
 def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """sum(x) / M along `dim`, where M counts the values summed."""
     (x,) = float_type(x if dtype is None else x.to(dtype))
-    return (sum(widened(x), dim, keepdim) / _count(x, dim)).to(x.dtype)
+    axes = axes_of(dim, x.ndim)
+    return (sum_along(widened(x), axes, keepdim) / _count(x, axes)).to(x.dtype)
+
+
+@primitive(kind=Kind.REDUCTION, outputs=("y", "center"))
+def _variance(x: Array, *, axes: Shape, divisor: float, root: bool) -> tuple[Array, Array]:
+    """In float64, where the squares of float32's largest and smallest numbers fit."""
+    wide = x.astype(np.float64)
+    center = sum_over(wide, axes=axes) / math.prod([x.shape[axis] for axis in axes])
+    centered = wide - center
+    y = sum_over(centered * centered, axes=axes) / divisor
+    return (np.sqrt(y) if root else y).astype(x.dtype), center.astype(x.dtype)
+
+
+@_variance.gradient("x")
+def _(dy: Tensor, y: Tensor, x: Tensor, center: Tensor, axes: Shape, divisor: float, root: bool) -> Tensor:
+    if is_grad_enabled():  # the saved mean is a constant, but higher derivatives need it as a function of x
+        center = sum_along(x, axes) / _count(x, axes)
+    if root:  # its slope is infinite at 0, and would turn a gradient of 0 into NaN
+        return (x - center) / where(y == 0, math.inf, y) * (dy / divisor)
+    return (x - center) * (dy / (divisor / 2))
+
+
+def _spread_of(x: Tensor, dim: Dims, unbiased: bool, keepdim: bool, correction: float | None, root: bool) -> Tensor:
+    if isinstance(dim, bool):  # PyTorch's var(unbiased)
+        dim, unbiased = None, dim
+    (x,), axes = float_type(x), axes_of(dim, x.ndim)
+    divisor = builtins.max(_count(x, axes) - (unbiased if correction is None else correction), 0)
+    y = _variance(widened(x), axes=axes, divisor=divisor, root=root).to(x.dtype)
+    return y if keepdim else y.view(_reduced(x.shape, axes, keepdim))
 
 
 @checked
@@ -85,12 +133,7 @@ def var(
     x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
     """sum((x - mean(x))^2) / (M - correction) along `dim`. The correction is 1 if `unbiased`, otherwise 0."""
-    if isinstance(dim, bool):  # PyTorch's var(unbiased)
-        return var(x, None, dim, keepdim)
-    (x,) = float_type(x)
-    divisor = builtins.max(_count(x, dim) - (unbiased if correction is None else correction), 0)
-    centered = widened(x) - mean(widened(x), dim, keepdim=True)
-    return (sum(centered * centered, dim, keepdim) / divisor).to(x.dtype)
+    return _spread_of(x, dim, unbiased, keepdim, correction, root=False)
 
 
 @checked
@@ -98,7 +141,7 @@ def std(
     x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
     """sqrt(var(x)) along `dim`, with slope 0 where it is 0."""
-    return _root(var(x, dim, unbiased, keepdim, correction=correction), 2)
+    return _spread_of(x, dim, unbiased, keepdim, correction, root=True)
 
 
 @checked
@@ -134,7 +177,7 @@ def _extreme(x: Array, *, axes: Shape, largest: bool) -> Array:
 @_extreme.gradient("x")
 def _(dy: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
     ties = (x == y) | x.isnan()
-    return where(ties, dy / sum(widened(ties.to(dy.dtype)), axes, keepdim=True), 0)
+    return where(ties, dy / sum_along(widened(ties.to(dy.dtype)), axes), 0)
 
 
 @checked
@@ -153,16 +196,15 @@ def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 @primitive(float_type, kind=Kind.REDUCTION)
 def _log_softmax(x: Array, *, axes: Shape) -> Array:
-    xp = array_module(x)
     if not x.size:
         return x.copy()
     shifted = x - x.max(axes, keepdims=True)  # keeps exp from overflowing
-    return shifted - xp.log(sum_over(xp.exp(shifted), axes=axes))
+    return shifted - np.log(sum_over(np.exp(shifted), axes=axes))
 
 
 @_log_softmax.gradient("x")
 def _(dy: Tensor, y: Tensor, axes: Shape) -> Tensor:
-    return dy - y.exp() * sum(dy, axes, keepdim=True)  # exp(y) is softmax(x)
+    return dy - y.exp() * sum_along(dy, axes)  # exp(y) is softmax(x)
 
 
 @checked
@@ -173,18 +215,17 @@ def log_softmax(x: Tensor, dim: int | None = None, dtype: Any = None) -> Tensor:
 
 @primitive(float_type, kind=Kind.REDUCTION)
 def _softmax(x: Array, *, axes: Shape, may_be_empty: bool) -> Array:
-    xp = array_module(x)
     if not x.size:
         return x.copy()
     peak = x.max(axes, keepdims=True)  # shifting by the peak keeps exp from overflowing
     is_empty = (peak == -math.inf) & may_be_empty
-    powers = xp.exp(x - xp.where(is_empty, 0, peak))
-    return powers / xp.where(is_empty, 1, sum_over(powers, axes=axes))
+    powers = np.exp(x - np.where(is_empty, 0, peak))
+    return powers / np.where(is_empty, 1, sum_over(powers, axes=axes))
 
 
 @_softmax.gradient("x")
 def _(dy: Tensor, y: Tensor, axes: Shape) -> Tensor:
-    return y * (dy - sum(dy * y, axes, keepdim=True))
+    return y * (dy - sum_along(dy * y, axes))
 
 
 def softmax_or_zeros(x: Tensor) -> Tensor:

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import Array, array_module, concatenate, move
-from minidl.backend.seam import kernel
+from minidl.backend.device import Array, Placeholder, concatenate, move
 from minidl.ops.creation import arange
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Dims, Shape, axes_of, axis_of, checked, shape_of
+from minidl.tensor.arguments import Dims, axes_of, axis_of, checked, shape_of
+from minidl.tensor.core import wrap
 from minidl.tensor.dtypes import common_type
-from minidl.tensor.modes import Settings
+from minidl.tensor.modes import OpSettings
+from minidl.tensor.places import Place, Shape, dense
 from minidl.tensor.primitive import Kind, Op, Rule, apply, primitive
-from minidl.tensor.storage import link
+from minidl.tensor.views import link, link_copy, place_of_view, put_in_place, row_major_copy
 
 # Hints about speed. minidl's kernels choose the order in memory themselves, and no result depends on it.
 MemoryFormat = enum.Enum("MemoryFormat", "contiguous_format channels_last preserve_format")
@@ -24,9 +25,11 @@ contiguous_format, channels_last, preserve_format = MemoryFormat
 
 
 @primitive(kind=Kind.ELEMENTWISE)
-@kernel
-def _copy(x: Array, *, dtype: np.dtype) -> Array:
-    return x.astype(dtype, order="C")
+def _copy(x: Array) -> Array:
+    return x.copy()
+
+
+_copy.keeps_order = False
 
 
 @_copy.gradient("x")
@@ -37,7 +40,7 @@ def _(dy: Tensor) -> Tensor:
 @checked
 def clone(x: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     """A copy with memory of its own, which stays on the tape."""
-    return _copy(x, dtype=x.dtype)
+    return _copy(x)
 
 
 @primitive(kind=Kind.ELEMENTWISE)
@@ -63,8 +66,8 @@ def _(dy: Tensor, source: str) -> Tensor:
 class _Detach(Op):
     is_differentiable = False
 
-    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
-        link(y := Tensor(inputs[0].array), inputs[0], detached=True)
+    def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
+        link(y := wrap(inputs[0]._array), inputs[0], detached=True)
         return [y]
 
 
@@ -82,41 +85,55 @@ def detach(self: Tensor) -> Tensor:
 
 
 def is_contiguous(x: Tensor, memory_format: MemoryFormat | None = None) -> bool:
-    """Whether x is laid out row by row. A fast kernel's results may not be, which changes nothing else."""
+    """Whether x is laid out row by row, as far as any result can show."""
     if memory_format is channels_last:
-        return x.ndim == 4 and x.array.transpose(0, 2, 3, 1).flags.c_contiguous
-    return x.array.flags.c_contiguous
+        return x.ndim == 4 and (x._place or dense(x.shape)).transpose((0, 2, 3, 1)).is_row_major()
+    return x._place is None or x._place.is_row_major()
 
 
 def contiguous(x: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
     """x itself if it is laid out row by row, otherwise such a copy. `channels_last` is a hint, and gives x."""
-    if memory_format is channels_last:
-        return x
-    return x if x.array.flags.c_contiguous and x._storage.row_major else clone(x)
+    return x if memory_format is channels_last or is_contiguous(x) else clone(x)
 
 
-@kernel
 def _reshape(x: Array, *, shape: Shape) -> Array:
     return x.reshape(shape)
 
 
 class _Reshape(Op):
-    """Where users expect a view but the order in memory forces a copy, writes are refused while both tensors live."""
+    """Whether this is a view goes by the input's `_place`, whatever its order in memory would allow."""
 
     def __init__(self, is_always_a_view: bool) -> None:
         super().__init__(_reshape, Kind.VIEW)
         self.is_always_a_view = is_always_a_view
 
-    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
-        (x,), (y,) = inputs, super().run(inputs, settings)
-        storage = x._storage
-        if self.is_always_a_view:
-            is_surprising = y._storage is not storage and x.array.size > 0
-        else:  # if a kernel chose the layout, whether this copies is not what the user expects
-            is_surprising = not (storage.row_major if storage.sharers is not None else x.array.flags.c_contiguous)
-        if is_surprising:
-            link(y, x, copied=True)
+    def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
+        (x,), shape = inputs, settings["shape"]
+        is_plain = x._place is None and x._array.flags.c_contiguous
+        if is_plain or isinstance(x._array, Placeholder) or not _fits(x.shape, shape):
+            return super().run(inputs, settings)
+        is_view = self.place(inputs, settings, shape) is not False
+        if is_view and not can_view(x._array, shape) and not x._storage.is_exposed():
+            put_in_place(x)
+        if is_view and can_view(x._array, shape):
+            return super().run(inputs, settings)
+        y = wrap(row_major_copy(x._array).reshape(shape))
+        if is_view or self.is_always_a_view:
+            link_copy(y, x)
         return [y]
+
+
+def _fits(shape: Shape, other: Shape) -> bool:
+    """Whether `reshape` can go from one to the other. If not, NumPy says why."""
+    size, known = math.prod(shape), math.prod([length for length in other if length != -1])
+    if -1 in other:
+        return other.count(-1) == 1 and min(other) == -1 and known > 0 and size % known == 0
+    return size == known and min(other, default=0) >= 0
+
+
+def can_view(array: Array, shape: Shape) -> bool:
+    """Whether the array's order in memory lets it take this shape without a copy."""
+    return place_of_view(_reshape, array.shape, Place(0, array.shape, array.strides), ("shape", shape)) is not False
 
 
 _view, _view_or_copy = _Reshape(is_always_a_view=True), _Reshape(is_always_a_view=False)
@@ -133,9 +150,9 @@ def _(dy: Tensor, shapes: list[Shape]) -> Tensor:
 def view(x: Tensor, *shape: Any) -> Tensor:
     """The same memory under a new shape, in which one length may be -1.
 
-    Where the order in memory forces a copy, in-place writes are refused while both tensors live.
+    Where the steps of x force a copy, as after a transpose, in-place writes are refused while both tensors live.
     """
-    return _view(x, shape=shape_of(shape))
+    return apply(_view, [x], {"shape": shape_of(shape)})[0]
 
 
 @checked
@@ -162,7 +179,7 @@ def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 @checked
 def squeeze(x: Tensor, dim: Dims = None) -> Tensor:
     """Drop the axes of length 1, or those of them in `dim`."""
-    axes = axes_of(dim, x.ndim)
+    axes = () if dim in ((), []) else axes_of(dim, x.ndim)
     return view(x, [length for axis, length in enumerate(x.shape) if length != 1 or axis not in axes])
 
 
@@ -198,7 +215,7 @@ def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
 
 @primitive(kind=Kind.VIEW)
 def _expand(x: Array, *, shape: Shape) -> Array:
-    y = array_module(x).broadcast_to(x, shape)
+    y = np.broadcast_to(x, shape)
     return x.reshape(shape) if y.size == x.size else y  # NumPy's is read-only, even if nothing is repeated
 
 
@@ -225,7 +242,7 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 @checked
 def flip(x: Tensor, dims: int | Sequence[int], *more_dims: int) -> Tensor:
     """A copy with the order reversed along `dims`."""
-    axes = axes_of(shape_of([dims, *more_dims]), x.ndim)
+    axes = axes_of(chosen, x.ndim) if (chosen := shape_of([dims, *more_dims])) else ()
     return clone(x[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim))])
 
 
@@ -252,7 +269,7 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 class _Cat(Op):
     """It takes any number of inputs, so one rule serves them all."""
 
-    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
         return {"shapes": [x.shape for x in inputs], **settings}
 
     def apply_rules(self, values: dict[str, Any], dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
@@ -266,7 +283,11 @@ def _join(*parts: Array, dim: int) -> Array:
     return concatenate(parts, dim)
 
 
-_cat = _Cat(_join, Kind.LINEAR)
+def _joined_shape(*shapes: Shape, dim: int) -> Shape:
+    return (*shapes[0][:dim], sum(shape[dim] for shape in shapes), *shapes[0][dim + 1 :])
+
+
+_cat = _Cat(_join, Kind.LINEAR, shape=_joined_shape)
 _cat.name = "cat"
 
 

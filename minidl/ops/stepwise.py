@@ -3,7 +3,9 @@
 import operator
 from collections.abc import Callable
 
-from minidl.backend.device import Array, array_module
+import numpy as np
+
+from minidl.backend.device import Array
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import common_type
@@ -13,25 +15,25 @@ from minidl.tensor.primitive import Kind, Op, primitive
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def sign(x: Array) -> Array:
     """-1, 0 or 1."""
-    return array_module(x).sign(x)
+    return np.sign(x)
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def floor(x: Array) -> Array:
     """The nearest whole number at or below x."""
-    return array_module(x).floor(x) if x.dtype.kind == "f" else x.copy()
+    return np.floor(x) if x.dtype.kind == "f" else x.copy()
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def ceil(x: Array) -> Array:
     """The nearest whole number at or above x."""
-    return array_module(x).ceil(x) if x.dtype.kind == "f" else x.copy()
+    return np.ceil(x) if x.dtype.kind == "f" else x.copy()
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def round(x: Array) -> Array:
     """The nearest whole number; of two, the even one."""
-    return array_module(x).rint(x) if x.dtype.kind == "f" else x.copy()
+    return np.rint(x) if x.dtype.kind == "f" else x.copy()
 
 
 @primitive(common_type, kind=Kind.ELEMENTWISE)
@@ -40,6 +42,13 @@ def floor_divide(a: Array, b: Array) -> Array:
     return a // b
 
 
+@primitive(common_type, kind=Kind.ELEMENTWISE)
+def truncated_div(a: Array, b: Array) -> Array:
+    """a / b for floats, rounded toward 0."""
+    return np.trunc(a / b)
+
+
+@truncated_div.gradient("a", "b")
 @sign.gradient("x")
 @floor.gradient("x")
 @ceil.gradient("x")
@@ -90,12 +99,12 @@ def bitwise_not(x: Array) -> Array:
 
 @primitive(kind=Kind.ELEMENTWISE)
 def _isnan(x: Array) -> Array:
-    return array_module(x).isnan(x)
+    return np.isnan(x)
 
 
 @primitive(kind=Kind.ELEMENTWISE)
 def _isfinite(x: Array) -> Array:
-    return array_module(x).isfinite(x)
+    return np.isfinite(x)
 
 
 @checked

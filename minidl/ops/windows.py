@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from minidl.backend.device import Array, array_module, concatenate
-from minidl.tensor.arguments import Shape
+from minidl.tensor.places import Shape
 
 
 class Window(NamedTuple):

@@ -83,9 +83,9 @@ class Optimizer:
             state = self.state[p]
             if name not in state:
                 state[name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
-            if state[name].array.dtype == float16:
+            if state[name]._array.dtype == float16:
                 state[name] = widened(state[name])
-            if type(state[name].array) is not type(p.array):
+            if type(state[name]._array) is not type(p._array):
                 raise RuntimeError(
                     f"a parameter was moved to {p.device} after this optimizer's first step, and its state was not. "
                     "Call optimizer.load_state_dict(optimizer.state_dict()) after the move."

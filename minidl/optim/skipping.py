@@ -9,7 +9,7 @@ from minidl.ops.elementwise import where
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.update import Update
 from minidl.tensor import Tensor
-from minidl.tensor.modes import Settings, Watcher, hidden_from, no_grad, watched_by
+from minidl.tensor.modes import OpSettings, Watcher, hidden_from, no_grad, watched_by
 from minidl.tensor.primitive import Op, apply
 from minidl.tensor.writes import overwrite, write_op
 
@@ -53,12 +53,12 @@ class _Skipper(Watcher):
     def __init__(self, skip: Tensor) -> None:
         self.skip = skip
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any] | None:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         if not isinstance(op, Update):
             return None
         with no_grad(), hidden_from(lambda watcher: watcher is self):
-            if seam.find(op.name, *op.arguments([x.array for x in inputs], settings)):
-                return apply(op, inputs, settings | {"skip": self.skip.array})
+            if seam.find(op.name, *op.arguments([x._array for x in inputs], settings)):
+                return apply(op, inputs, settings | {"skip": self.skip._array})
             before = [(target, target.clone()) for target in op.targets(inputs, settings)]
             outputs = apply(op, inputs, settings)
             for target, old in before:

@@ -7,7 +7,7 @@ from typing import Any
 from minidl.backend.device import Array
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32
-from minidl.tensor.modes import Settings
+from minidl.tensor.modes import OpSettings
 from minidl.tensor.primitive import apply
 from minidl.tensor.writes import Write
 
@@ -26,16 +26,16 @@ class Update(Write):
         lists = [[p.grad for p in params], params, *state]
         return apply(self, [*itertools.chain(*lists)], {"lengths": tuple(map(len, lists)), **settings})[0]
 
-    def targets(self, inputs: Sequence[Tensor], settings: Settings) -> Sequence[Tensor]:
+    def targets(self, inputs: Sequence[Tensor], settings: OpSettings) -> Sequence[Tensor]:
         return inputs[settings["lengths"][0] :]
 
-    def arguments(self, arrays: list[Array], settings: Settings) -> tuple[tuple[list[Array], ...], Settings]:
+    def arguments(self, arrays: list[Array], settings: OpSettings) -> tuple[tuple[list[Array], ...], OpSettings]:
         """What the decorated function is called with."""
         own, remaining = settings.copy(), iter(arrays)
         grads, weights, *state = ([*itertools.islice(remaining, length)] for length in own.pop("lengths"))
         return (weights, grads, *state), own
 
-    def write(self, arrays: list[Array], settings: Settings) -> None:
+    def write(self, arrays: list[Array], settings: OpSettings) -> None:
         # In float16, eps and a small gradient's square would be 0.
         wide = [array.astype(float32) if array.dtype == float16 else array for array in arrays]
         lists, own = self.arguments(wide, settings)

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from minidl.backend.seam import Function
 from minidl.tensor.core import Tensor, require_tensor
+from minidl.tensor.places import Shape
 
 Dims: TypeAlias = int | Sequence[int] | None
 Pair: TypeAlias = int | Sequence[int]
-Shape: TypeAlias = tuple[int, ...]
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "input": "x", "x": "input"}
 
@@ -48,9 +48,11 @@ def axis_of(dim: int, ndim: int) -> int:
 
 
 def axes_of(dim: Dims, ndim: int) -> Shape:
-    """The chosen axes in order; all of them for None."""
-    if dim is None:
+    """The chosen axes in order; all of them for None or, as in PyTorch, for an empty list."""
+    if dim is None or (isinstance(dim, tuple | list) and not dim):
         return tuple(range(ndim))
+    if type(dim) is int and ndim:
+        return (axis_of(dim, ndim),)
     axes = sorted(axis_of(d, ndim) for d in (dim if isinstance(dim, Sequence) else [dim]))
     if len(set(axes)) < len(axes):
         raise ValueError(f"dim {dim} names an axis twice")
@@ -59,7 +61,7 @@ def axes_of(dim: Dims, ndim: int) -> Shape:
 
 def shape_of(sizes: Sequence[Any]) -> Shape:
     """The sizes from either f(2, 3) or f((2, 3))."""
-    if len(sizes) == 1 and isinstance(sizes[0], Sequence):
+    if len(sizes) == 1 and isinstance(sizes[0], tuple | Sequence):
         sizes = sizes[0]
     return tuple(map(operator.index, sizes))
 

@@ -2,38 +2,36 @@
 
 import contextvars
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 
-from minidl.backend.device import Array, Device
-from minidl.tensor.core import Node, Tensor, require_tensor
-from minidl.tensor.modes import BackwardPass, autocast_mode, backward_pass, grad_mode, watchers
-from minidl.tensor.primitive import Kind, primitive
+import numpy as np
+
+from minidl.backend.device import Array
+from minidl.tensor.primitive import primitive
+from minidl.tensor.core import Node, Tensor, require_tensor, wrap
+from minidl.tensor.modes import autocast_mode, backward_pass, grad_mode, keeps_graph, watchers
 
 Seed = tuple[Node, Tensor]  # where a pass starts: a node, and the gradient of its output
 
 _accumulating = threading.RLock()  # threads may share a parameter, and adding to .grad is a read and then a write
 
-
-class Step(NamedTuple):
-    """One node's part in a backward pass."""
-
-    node: Node
-    incoming: Tensor  # the gradient of the node's output
-    outgoing: Sequence[Tensor | None]  # what each of its inputs received
+# One node's part in a pass: the node, the gradient of its output, and what each of its inputs received.
+Step = tuple[Node, Tensor, Sequence[Tensor | None]]
 
 
-def chain_rule(seeds: Sequence[Seed], nodes: dict[Node, list[bool]], retain_graph: bool) -> Iterator[Step]:
+def chain_rule(seeds: Sequence[Seed], nodes: dict[Node, list[bool]]) -> Iterator[Step]:
     """`nodes` come newest first, each with which of its inputs want a gradient.
 
     Whatever used a value is newer than that value, so a node's gradient is complete by its turn.
     """
     pending: dict[Node, Tensor] = {}
+    retain_graph, watching = keeps_graph.get(), watchers.get()
 
     def send(node: Node | None, gradient: Tensor | None) -> Tensor | None:
         if node is None or gradient is None or node not in nodes:
             return None
-        if gradient.array.shape != node.shape or gradient.array.dtype != node.dtype:
+        if gradient._array.shape != node.shape or gradient._array.dtype != node.dtype:
             gradient = gradient.sum_to_size(node.shape).to(node.dtype)  # undo broadcasting and promotion, for all ops
         pending[node] = pending[node] + gradient if node in pending else gradient
         return gradient
@@ -47,18 +45,21 @@ def chain_rule(seeds: Sequence[Seed], nodes: dict[Node, list[bool]], retain_grap
             if node.op and any(wanted):
                 outgoing = list(map(send, node.inputs, node.op.backward(node, dy, wanted)))
                 node.saved = node.saved if retain_graph else None
-            yield Step(node, dy, outgoing)
+            for watcher in dict.fromkeys(node.watchers + watching) if node.watchers or watching else ():
+                watcher.differentiated(node, dy, outgoing)
+            yield node, dy, outgoing
 
 
-def nodes_to_visit(roots: list[Node], targets: Collection[Node] | None) -> dict[Node, list[bool]]:
-    """All that can be reached from `roots`; or, with `targets`, only what leads to one of those."""
+def nodes_to_visit(seeds: Sequence[Seed], targets: Collection[Node] | None) -> dict[Node, list[bool]]:
+    """All that can be reached from the seeds; or, with `targets`, only what leads to one of those."""
     oldest = min(node.number for node in targets) if targets else 0  # nothing older can lead to a target
-    reached, frontier = {node.number: node for node in roots}, list(roots)
+    reached: dict[int, Node] = {}
+    frontier: list[Node | None] = list(dict(seeds))
     while frontier:
-        for source in frontier.pop().inputs:
-            if source is not None and source.number >= oldest and source.number not in reached:
-                reached[source.number] = source
-                frontier.append(source)
+        node = frontier.pop()
+        if node is not None and node.number >= oldest and node.number not in reached:
+            reached[node.number] = node
+            frontier += node.inputs
 
     useful: dict[Node, list[bool]] = {}
     for _, node in sorted(reached.items()):
@@ -80,21 +81,21 @@ def backward(
 
     `retain_graph` allows a second pass. `create_graph` records this one, for higher derivatives.
     """
-    for _ in backward_steps(self, gradient, create_graph if retain_graph is None else retain_graph, create_graph):
-        pass
+    steps = backward_steps(seed(self, gradient))
+    modes_of_a_pass(create_graph if retain_graph is None else retain_graph, create_graph).run(deque, steps, 0)
 
 
-def backward_steps(output: Tensor, gradient: Tensor | None, retain_graph: bool, create_graph: bool) -> Iterator[Step]:
-    """`output.backward()`, a node at a time."""
-    run, totals = _runner(retain_graph, create_graph), []
-    for step in _walk([seed(output, gradient)], None, retain_graph, run):
-        if step.node.grad_owner is not None:
-            totals.append((step.node.grad_owner(), step.incoming))
-        yield step
+def backward_steps(start: Seed) -> Iterator[Step]:
+    """A backward pass that fills each `.grad`, a node at a time. Advance it in `modes_of_a_pass`."""
+    totals = []
+    for node, dy, outgoing in chain_rule([start], nodes_to_visit([start], None)):
+        if node.grad_owner is not None:
+            totals.append((node.grad_owner(), dy))
+        yield node, dy, outgoing
     with _accumulating:  # last of all, so that a pass that fails changes no .grad
         for tensor, total in totals:
             if tensor is not None and tensor._node is not None:
-                run(_accumulate, tensor, total)
+                _accumulate(tensor, total)
 
 
 def gradients(
@@ -102,8 +103,8 @@ def gradients(
 ) -> list[Tensor | None]:
     """The gradient of each of `inputs`, or None where no path leads to it. No `.grad` changes."""
     targets = {tensor._node for tensor in inputs if tensor._node is not None}
-    steps = _walk(seeds, targets, retain_graph, _runner(retain_graph, create_graph))
-    found: dict[Node | None, Tensor] = {step.node: step.incoming for step in steps if step.node in targets}
+    totals = ((node, dy) for node, dy, _ in chain_rule(seeds, nodes_to_visit(seeds, targets)) if node in targets)
+    found: dict[Node | None, Tensor] = modes_of_a_pass(retain_graph, create_graph).run(dict, totals)
     return [found.get(tensor._node) for tensor in inputs]
 
 
@@ -116,41 +117,37 @@ def seed(output: Tensor, gradient: Tensor | None) -> Seed:
             "replaced under no_grad(), as by `w = w - lr * w.grad`, has left the tape: write `w -= lr * w.grad`."
         )
     if gradient is None:
-        if output.array.size != 1:
+        if output._array.size != 1:
             raise RuntimeError(
                 f"a backward pass starts from a scalar, but this tensor has shape {output.shape}. "
                 "Reduce it with sum() or mean(), or pass a gradient of that shape."
             )
-        return output._node, _ones(shape=output.shape, dtype=output.dtype, device=output.device)
+        return output._node, _ones_like(output)
     require_tensor(gradient, "a backward pass, for its gradient,")
     if gradient.shape != output.shape:
         raise RuntimeError(f"the gradient has shape {gradient.shape}, but must have its tensor's shape {output.shape}")
     return output._node, gradient
 
 
-@primitive(kind=Kind.SOURCE)
-def _ones(*, shape: tuple[int, ...], dtype: Any, device: Device) -> Array:
-    return device.xp.ones(shape, dtype)
+@primitive()
+def _ones_like(x: Array) -> Array:
+    return np.ones_like(x)
 
 
-def _runner(retain_graph: bool, create_graph: bool) -> Callable:
-    """Calls a function in the modes of a backward pass: recorded only under create_graph, and never autocast.
+_ones_like.is_differentiable = False
 
-    They are set in a copy of the context, so not even a Ctrl-C can leave them set for the caller.
+
+def modes_of_a_pass(retain_graph: bool, create_graph: bool) -> contextvars.Context:
+    """Rules are recorded only under create_graph, and never autocast.
+
+    The modes are set in a copy of the context, so not even a Ctrl-C can leave them set for the caller.
     """
     context = contextvars.copy_context()
     context.run(grad_mode.set, create_graph)
     context.run(autocast_mode.set, frozenset())
-    context.run(backward_pass.set, BackwardPass(retain_graph))
-    return context.run
-
-
-def _walk(seeds: Sequence[Seed], targets: Collection[Node] | None, retain_graph: bool, run: Callable) -> Iterator[Step]:
-    steps = chain_rule(seeds, nodes_to_visit([node for node, _ in seeds], targets), retain_graph)
-    while step := run(next, steps, None):
-        for watcher in dict.fromkeys(step.node.watchers + watchers.get()):
-            watcher.differentiated(step)
-        yield step
+    context.run(backward_pass.set, True)
+    context.run(keeps_graph.set, retain_graph)
+    return context
 
 
 def _run_hooks(node: Node, gradient: Tensor) -> Tensor:
@@ -165,9 +162,11 @@ def _run_hooks(node: Node, gradient: Tensor) -> Tensor:
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
-    if (earlier := tensor.grad) is None:
-        tensor._grad = gradient if gradient._storage.is_spare else gradient.clone()  # others may have been sent it too
-        gradient._storage.is_spare = False
+    if (earlier := tensor.grad) is None:  # others may have been sent this gradient too, so it is copied
+        if gradient._storage.is_spare:
+            tensor._grad, gradient._storage.is_spare = gradient, False
+        else:
+            tensor._grad = gradient.clone() if grad_mode.get() or watchers.get() else wrap(gradient._array.copy())
     elif grad_mode.get() or earlier.requires_grad:
         tensor._grad = earlier + gradient
     else:

@@ -12,6 +12,8 @@ import numpy as np
 
 from minidl.backend.device import Array, Device, device_of
 from minidl.tensor.modes import Watcher, watchers
+from minidl.tensor.places import Place
+from minidl.tensor.storage import Storage
 
 if TYPE_CHECKING:
     from minidl.tensor.methods import Methods
@@ -45,21 +47,6 @@ class Node:
         return f"<{self.name}>"
 
 
-class Storage:
-    """What the tensors that look at one piece of memory have in common. Only `version` matters on a first reading."""
-
-    version = 0  # counts the writes
-    sharers: dict[int, weakref.ref[Tensor]] | None = None  # made on first need, since most memory has one tensor
-    sweep_at = 16
-    row_major = True  # false if a kernel chose another order in memory, which users must never notice
-    has_copies = False  # whether a view of it ever had to copy
-    is_spare = False  # true of a gradient that a kernel made for one leaf, which can keep it without a copy
-    read_only: str | None = None  # why a write to this memory would be lost
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Storage, ()
-
-
 class Size(tuple[int, ...]):
     """A tensor's shape."""
 
@@ -72,38 +59,43 @@ class Size(tuple[int, ...]):
 class Tensor(Methods):
     """An n-dimensional array that remembers how it was computed. Make one with `minidl.tensor(data)`."""
 
-    array: Array  # the NumPy or CuPy array. Writes through it are not tracked
-    name: str | None = None  # what a Tape calls this tensor
+    _array: Array  # from NumPy or CuPy
     _node: Node | None = None  # None if the tensor needs no gradient
-    _leaf_node: Node | None = None  # kept while a leaf is frozen, for graphs recorded before
     _grad: Tensor | None = None
+    name: str | None = None  # what a Tape calls this tensor
+
+    # For a second reading
+    _leaf_node: Node | None = None  # kept while a leaf is frozen, for graphs recorded before
+    _storage: Storage
+    _place: Place | None = None  # where in its storage the tensor lies, unless it fills that row by row
 
     def __init__(self, data: Any, *more_sizes: int, requires_grad: bool = False) -> None:
         """Wrap an array without copying it. A list becomes float32. As in PyTorch, whole numbers are sizes to fill."""
-        if type(data) is not np.ndarray or more_sizes:
-            data = self._array_from(data, more_sizes)
-        if data.dtype.kind not in "fiub":
-            raise TypeError(f"a tensor holds real numbers or booleans, not {data.dtype}")
-        self.array = data
-        self._storage = Storage()
+        array = data if type(data) is np.ndarray and not more_sizes else self._array_from(data, more_sizes)
+        if array.dtype.kind not in "fiub":
+            raise TypeError(f"a tensor holds real numbers or booleans, not {array.dtype}")
+        self._array, self._storage = array, Storage()
+        if hasattr(data, "flags"):  # an array, which its owner may go on writing to
+            self._storage.expose()
+            self._place = None if array.flags.c_contiguous else Place.of(array)._replace(start=0)
         if requires_grad:
             self.requires_grad = True
 
     @property
     def shape(self) -> Size:
-        return Size(self.array.shape)
+        return Size(self._array.shape)
 
     @property
     def ndim(self) -> int:
-        return self.array.ndim
+        return self._array.ndim
 
     @property
     def dtype(self) -> np.dtype:
-        return self.array.dtype
+        return self._array.dtype
 
     @property
     def device(self) -> Device:
-        return device_of(self.array)
+        return device_of(self._array)
 
     @property
     def requires_grad(self) -> bool:
@@ -119,7 +111,7 @@ class Tensor(Methods):
         if wanted and self.dtype.kind != "f":
             raise TypeError(f"only a floating-point tensor can require grad, not {self.dtype}. Call .float() first.")
         if wanted and self._leaf_node is None:
-            self._leaf_node = Node(None, self.array)
+            self._leaf_node = Node(None, self._array)
             self._leaf_node.grad_owner, self._leaf_node.watchers = weakref.ref(self), ()
             self._storage.read_only = None  # what is written to a leaf is not lost
         self._node = self._leaf_node if wanted else None
@@ -144,6 +136,15 @@ class Tensor(Methods):
                 f".grad must be None or a Tensor of the same shape, dtype and device {self._layout()}: {got}"
             )
         self._grad = value
+
+
+def wrap(array: Array) -> Tensor:
+    """A tensor that becomes the only owner of `array`."""
+    tensor = object.__new__(Tensor)
+    tensor._array = np.asarray(array) if isinstance(array, np.generic) else array  # NumPy gives scalars for 0-d arrays
+    tensor._storage = Storage()
+    tensor._node = None
+    return tensor
 
 
 def require_tensor(value: object, user: str) -> None:

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minidl.backend.device import CPU, Device, is_array
-from minidl.tensor.core import Tensor, require_tensor
+from minidl.tensor.core import Tensor, require_tensor, wrap
 from minidl.tensor.modes import autocast_mode
+from minidl.tensor.storage import Storage
 
 Operand: TypeAlias = Tensor | float | np.ndarray
 
@@ -23,10 +24,10 @@ class Number(Tensor):
 
     def __init__(self, value: float, dtype: np.dtype, device: Device) -> None:
         try:
-            super().__init__(np.array(value, dtype) if device == CPU else device.xp.full((), value, dtype))
+            self._array = np.array(value, dtype) if device is CPU else device.xp.full((), value, dtype)
         except OverflowError as error:
             raise ValueError(f"{value} does not fit in {dtype}; convert the tensor with .long() or .float()") from error
-        self.value = value
+        self.value, self._storage = value, Storage()
 
 
 def get_default_dtype() -> np.dtype:
@@ -48,12 +49,15 @@ def common_type(*operands: Operand, at_least_float: bool = False) -> Sequence[Te
     numbers alone give the default. So float32 stays float32 beside a float64 number or an int64 tensor.
     """
     first: Any = operands[0]
-    if isinstance(first, Tensor) and (dtype := first.dtype).kind == "f":  # the usual cases, quickly
-        last: Any = operands[-1]
-        if len(operands) == 2 and type(last) in (int, float):
+    last: Any = operands[-1]
+    if len(operands) <= 2 and isinstance(first, Tensor) and (dtype := first.dtype).kind == "f":  # the usual cases
+        if type(last) is float or type(last) is int:
             return first, Number(last, dtype, first.device)
-        if len(operands) <= 2 and isinstance(last, Tensor) and last.dtype == dtype and last.device == first.device:
-            return first, *operands[1:]  # type: ignore[arg-type]
+        is_alike = isinstance(last, Tensor) and last.dtype is dtype
+        if is_alike and ((first.ndim and last.ndim) or first.device is last.device):  # a 0-d tensor may have to move
+            return operands  # type: ignore[return-value]
+    elif len(operands) == 2 and type(first) in (float, int) and isinstance(last, Tensor) and last.dtype.kind == "f":
+        return Number(first, last.dtype, last.device), last
 
     values = [_tensor_or_number(x) for x in operands]
     tensors = [x for x in values if isinstance(x, Tensor)]
@@ -82,10 +86,11 @@ def widened(x: Tensor) -> Tensor:
 def product_type(name: str, *operands: Tensor) -> Sequence[Tensor]:
     """The operands of a convolution or matrix product: float16 under autocast, and never silently widened."""
     for x in operands:
-        require_tensor(x, name)
+        if not isinstance(x, Tensor):
+            require_tensor(x, name)
     if (devices := autocast_mode.get()) and operands[0].device in devices:
         operands = tuple(x.to(float16) if x.dtype == float32 else x for x in operands)
-    if any(x.dtype != operands[0].dtype for x in operands):
+    if operands[0].dtype != operands[1].dtype:
         raise TypeError(
             f"{name} needs operands of one dtype, got {' and '.join(str(x.dtype) for x in operands)}. Convert the data "
             "with x.float() (NumPy makes float64 by default), or the model with model.double()."
@@ -99,7 +104,7 @@ def _tensor_or_number(x: Any) -> Tensor | float:
     if isinstance(x, Tensor | int | float):
         return x
     if is_array(x):
-        return Tensor(x.copy())  # a rule may save it, and writes to a bare array are not tracked
+        return wrap(Tensor(x)._array.copy())  # a rule may save it, and writes to a bare array are not tracked
     if x is None:
         require_tensor(x, "this op")  # which knows where a None comes from
     raise TypeError(f"expected a Tensor, an array or a number, got {type(x).__name__}. Wrap it with minidl.tensor().")

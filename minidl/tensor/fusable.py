@@ -10,18 +10,17 @@ from typing import Any
 
 from minidl.backend import seam
 from minidl.tensor.backward import gradients, seed
-from minidl.tensor.core import Node, Tensor
-from minidl.tensor.modes import Settings, grad_mode, watchers
+from minidl.tensor.core import Node, Tensor, wrap
+from minidl.tensor.modes import OpSettings, grad_mode, watchers
 from minidl.tensor.primitive import Kind, Op, Rule, Saved, apply, arrays_of
 
 
 class Fusable(Op):
     """A function of tensors (or None) and then keywords, as one op. The setting `given` says which were not None."""
 
-    def __init__(self, plain: Callable[..., Any], kind: Kind, outputs: Sequence[str]) -> None:
-        super().__init__(plain, kind)
+    def __init__(self, plain: Callable[..., Any], kind: Kind, outputs: Sequence[str], shape: Any = None) -> None:
+        super().__init__(plain, kind, shape=shape)
         self.plain, self.output_count = plain, len(outputs)
-        seam.declare(self.name)
 
     def __call__(self, *arguments: Any, **settings: Any) -> Any:
         for watcher in watchers.get():
@@ -31,24 +30,26 @@ class Fusable(Op):
         outputs = apply(self, [x for x in arguments if x is not None], settings)
         return outputs[0] if self.output_count == 1 else tuple(outputs[: self.output_count])
 
-    def arguments(self, inputs: Sequence[Any], settings: Settings) -> tuple[tuple[Any, ...], Settings]:
+    def arguments(self, inputs: Sequence[Any], settings: OpSettings) -> tuple[tuple[Any, ...], OpSettings]:
         """The inputs with None put back among them, and the function's own settings."""
         remaining, own = iter(inputs), settings.copy()
         return tuple([next(remaining) if is_given else None for is_given in own.pop("given")]), own
 
-    def run_plainly(self, inputs: Sequence[Tensor], settings: Settings) -> list[Tensor]:
+    def run_plainly(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Tensor]:
         arguments, own = self.arguments(inputs, settings)
         result = self.plain(*arguments, **own)
         return list(result) if self.output_count > 1 else [result]
 
-    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+    def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
         arrays, own = self.arguments(arrays_of(self.name, inputs), settings)
         if (kernel := seam.find(self.name, arrays, own)) is None:
             return self.run_plainly(inputs, settings)  # its ops have put the result on the tape already
         values, backward = kernel(*arrays, **own)
-        return [*map(Tensor, values if self.output_count > 1 else [values]), backward]
+        outputs = list(map(wrap, values if self.output_count > 1 else [values]))
+        outputs[0]._place = self.place(inputs, settings, outputs[0]._array.shape)
+        return [*outputs, backward]
 
-    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: Settings) -> Any:
+    def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
         return list(map(Saved, inputs)), settings, outputs[-1]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -56,7 +57,7 @@ class Fusable(Op):
         inputs = [each.restore(node) for each in saved]
         if grad_mode.get():
             return differentiate_again(lambda inputs: self.run_plainly(inputs, settings)[0], inputs, dy)
-        arrays = kernel_backward(dy.array, [bool(each) for each in self.arguments(wanted, settings)[0]])
+        arrays = kernel_backward(dy._array, [bool(each) for each in self.arguments(wanted, settings)[0]])
         arrays = [array for array, is_given in zip(arrays, settings["given"], strict=True) if is_given]
         return [as_gradient(a, source) if w else None for a, source, w in zip(arrays, node.inputs, wanted, strict=True)]
 
@@ -64,9 +65,9 @@ class Fusable(Op):
         return [self.plain]
 
 
-def fusable(kind: Kind, outputs: Sequence[str] = ("y",)) -> Callable[[seam.Function], seam.Function]:
+def fusable(kind: Kind, outputs: Sequence[str] = ("y",), shape: Any = None) -> Callable[[seam.Function], seam.Function]:
     """Let a fast kernel of the same name stand in for a function. It may be run again, so it has no side effects."""
-    return lambda plain: Fusable(plain, kind, outputs)  # type: ignore[return-value]
+    return lambda plain: Fusable(plain, kind, outputs, shape)  # type: ignore[return-value]
 
 
 def differentiate_again(
@@ -79,7 +80,7 @@ def differentiate_again(
 
 def as_gradient(array: Any, source: Node | None) -> Tensor:
     """For an array that was made for this input alone."""
-    gradient = Tensor(array)
+    gradient = wrap(array)
     while source is not None and source.name == "reshape":  # its rule passes the same memory on, to its one input
         source = source.inputs[0]
     gradient._storage.is_spare = source is not None and source.op is None and array.flags.c_contiguous

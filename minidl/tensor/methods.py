@@ -33,24 +33,31 @@ from minidl.ops import (
     stepwise,
 )
 from minidl.tensor import dtypes
-from minidl.tensor.arguments import Shape, axis_of, shape_of
+from minidl.tensor.arguments import axis_of, shape_of
 from minidl.tensor.backward import backward
 from minidl.tensor.core import Node, Size, Tensor
 from minidl.tensor.dtypes import Operand
 from minidl.tensor.hooks import Handle
-from minidl.tensor.storage import link, other_sharers
+from minidl.tensor.modes import watchers
+from minidl.tensor.places import Shape, without_gaps
+from minidl.tensor.primitive import Op, apply, as_method
+from minidl.tensor.storage import Storage
+from minidl.tensor.views import is_shared, link
 from minidl.tensor.writes import update
+
+_TYPE_NAMES = {"f2": "Half", "f4": "Float", "f8": "Double", "?": "Bool", "u1": "Byte"}
+_TYPE_NAMES |= {"i1": "Char", "i2": "Short", "i4": "Int", "i8": "Long"}
 
 
 def _reflected(op: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: op(other, self)
 
 
-def _noting_steps(op: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+def _noting_steps(op: Op) -> Callable[[Tensor, Any], Tensor]:
     """Marks the result of `w - lr * w.grad`, so that reading its `.grad` can say why there is none."""
 
-    def method(a: Tensor, b: Any, *, alpha: float = 1) -> Tensor:
-        result = op(a, b if alpha == 1 else alpha * b)
+    def method(a: Tensor, b: Any) -> Tensor:
+        result = apply(op, dtypes.common_type(a, b), {})[0]
         if a._grad is not None:
             result._is_stepped = True
         return result
@@ -238,10 +245,10 @@ class Methods:
 
     backward = backward
     detach = shapes.detach
-    _other_sharers = other_sharers
-    _tape_group: object = None  # see storage.link for these two
-    _memory_group: object = None
+    _is_shared = is_shared
+    _tape_group: object = None  # the same for views that follow each other on the tape
     _is_stepped = False
+    _is_literal = False  # true of positions that were given as a list or array, which a Tape shows as plain numbers
 
     def requires_grad_(self: Tensor, requires_grad: builtins.bool = True) -> Tensor:
         self.requires_grad = requires_grad
@@ -278,11 +285,12 @@ class Methods:
             raise TypeError(f".data must be a Tensor, and floating-point if it requires grad; got {value!r}")
         if self._storage.read_only:
             raise RuntimeError(self._storage.read_only)
+        self._read(is_used=False)  # a compiled call may have put off a write to the old memory
         value._storage.read_only = None  # it has an owner now
         if not self.is_leaf and value._layout() != self._layout():
             raise RuntimeError(f"the .data of a computed tensor must stay {self._layout()}, got {value._layout()}")
-        if value.array is not self.array:
-            self.array = value.array
+        if value._array is not self._array:
+            self._array = value._array
             link(self, value, detached=True)
         if self._leaf_node is not None:
             self._leaf_node.shape, self._leaf_node.dtype = value.shape, value.dtype
@@ -308,16 +316,33 @@ class Methods:
 
     # What it holds
 
+    def _read(self: Tensor, is_used: builtins.bool = True) -> Array:
+        """The array, for code that reads its values outside any op."""
+        for watcher in watchers.get():
+            watcher.reading(self, is_used)
+        return self._array
+
+    @property
+    def array(self: Tensor) -> Array:
+        """The NumPy or CuPy array. A backward pass cannot tell if you write through it."""
+        array = self._read()
+        self._storage.expose()
+        return array
+
+    @array.setter
+    def array(self: Tensor, array: Array) -> None:
+        self.data = Tensor(array)
+
     @staticmethod
     def _array_from(data: Any, more_sizes: tuple[builtins.int, ...]) -> Array:
         """For `Tensor(...)`, from anything but a plain NumPy array."""
         if isinstance(data, builtins.int | Size):
-            return creation.empty(data, *more_sizes).array
+            return creation.empty(data, *more_sizes)._array
         if more_sizes:
             raise TypeError("Tensor takes data or sizes, not both. Pass requires_grad by keyword.")
         if isinstance(data, np.ndarray | np.generic):
             return np.asarray(data)
-        return data if is_array(data) else creation.tensor(data, dtypes.get_default_dtype()).array
+        return data if is_array(data) else creation.tensor(data, dtypes.get_default_dtype())._array
 
     def _layout(self: Tensor) -> tuple[Shape, str, str]:
         return self.shape, self.dtype.name, self.device.type
@@ -350,10 +375,10 @@ class Methods:
         """The one value, as a Python number."""
         if self.numel() != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one number; reduce it, as with sum() or any()")
-        return move(self.array, CPU).item()
+        return move(self._read(), CPU).item()
 
     def tolist(self: Tensor) -> Any:
-        return move(self.array, CPU).tolist()
+        return move(self._read(), CPU).tolist()
 
     numpy = numpy_interop.to_numpy
 
@@ -402,8 +427,12 @@ class Methods:
         """A hint about speed, which gives this tensor itself."""
         return self
 
-    def type(self: Tensor, dtype: np.dtype, non_blocking: builtins.bool = False) -> Tensor:
-        return self.to(dtype=dtype)
+    def type(self: Tensor, dtype: np.dtype | str | None = None, non_blocking: builtins.bool = False) -> Any:
+        """This tensor with a dtype; or, without one, the name of its type in PyTorch, which is accepted too."""
+        names = {f"torch.{'cuda.' * self.is_cuda}{name}Tensor": np.dtype(code) for code, name in _TYPE_NAMES.items()}
+        if dtype is None:
+            return next(name for name, own in names.items() if own == self.dtype)
+        return self.to(dtype=names.get(dtype, dtype))  # type: ignore[arg-type]
 
     def type_as(self: Tensor, other: Tensor) -> Tensor:
         return self.to(other)
@@ -525,7 +554,7 @@ class Methods:
         return format(self.item(), spec) if spec or not self.ndim else str(self)
 
     def __repr__(self: Tensor) -> str:
-        parts = [np.array2string(move(self.array, CPU), precision=4, separator=", ", prefix="tensor(")]
+        parts = [np.array2string(move(self._read(is_used=False), CPU), precision=4, separator=", ", prefix="tensor(")]
         if self.device != CPU:
             parts.append(f"device='{self.device}'")
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.boolean):
@@ -537,15 +566,21 @@ class Methods:
     def __getstate__(self: Tensor) -> tuple[dict[str, Any], builtins.bool]:
         if not self.is_leaf:
             raise RuntimeError("a computed tensor cannot be copied or pickled with its graph; detach() it first")
-        return {name: value for name, value in vars(self).items() if not isinstance(value, Node)}, self.requires_grad
+        array, storage = self._read(is_used=False), self._storage
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+        if storage.sharers is None or storage.whole[0] is array:  # copies of one array are one array again
+            state |= {"_storage": storage, "_place": without_gaps(self._place)}
+        return state | {"array": array}, self.requires_grad
 
     def __setstate__(self: Tensor, state: tuple[dict[str, Any], builtins.bool]) -> None:
-        vars(self).update(state[0])
+        attributes = {"_storage": Storage(), **state[0]}
+        vars(self).update(attributes, _array=attributes["array"])
+        del vars(self)["array"]
         self.requires_grad = state[1]
 
 
+_NOT_COPIED = ("_array", "_node", "_leaf_node", "_storage", "_place", "_slot", "_tracer")
+
 for _name, _member in vars(Methods).items():
-    if _name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__") and _name not in vars(
-        Tensor
-    ):
-        setattr(Tensor, _name, _member)
+    if _name not in {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", *vars(Tensor)}:
+        setattr(Tensor, _name, as_method(_member) if isinstance(_member, Op) else _member)

@@ -1,42 +1,84 @@
-"""Views: tensors that look at the same memory share a Storage, and know of each other through it."""
+"""What the tensors that look at one piece of memory have in common. Only `version` matters on a first reading."""
+
+from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from typing import Any
 
-from minidl.backend.device import array_module
-from minidl.tensor.core import Storage as Storage
-from minidl.tensor.core import Tensor
-
-
-def note_if_shared(view: Tensor, base: Tensor) -> None:
-    """If `view` looks at the memory of `base`, link the two."""
-    array, other = view.array, base.array
-    if array is other or (array.base is not None and array_module(other).may_share_memory(array, other)):
-        link(view, base)
+from minidl.backend.device import Array
+from minidl.tensor.places import Place, copy_with_same_steps
 
 
-def link(view: Tensor, base: Tensor, *, detached: bool = False, copied: bool = False) -> None:
-    """Make `view` a sharer of the storage of `base`.
+class Crowd(dict[int, weakref.ref[Any]]):
+    """Weak references. Dead ones are swept out when their number has doubled, which is cheaper than callbacks."""
 
-    A `detached` sharer starts a new tape group: it has the memory of `base`, but not its place on the tape.
-    A `copied` one is a view to the user, but needed memory of its own, so it starts a new memory group.
-    """
-    storage = view._storage = base._storage
-    view._tape_group = object() if detached else base._tape_group
-    view._memory_group = object() if copied else base._memory_group
-    storage.has_copies |= copied
-    if storage.sharers is None:
-        storage.sharers, storage.row_major = {}, base.array.flags.c_contiguous
-    # Dead entries are swept out whenever their number has doubled, which is cheaper than a callback for each.
-    if len(storage.sharers) > storage.sweep_at:
-        for key, sharer in list(storage.sharers.items()):
-            if sharer() is None:
-                storage.sharers.pop(key, None)
-        storage.sweep_at = 16 + 2 * len(storage.sharers)
-    storage.sharers[id(base)], storage.sharers[id(view)] = weakref.ref(base), weakref.ref(view)
+    sweep_at = 16
+
+    def add(self, member: object) -> None:
+        self[id(member)] = weakref.ref(member)
+        if len(self) > self.sweep_at:
+            for key, reference in list(self.items()):
+                if reference() is None and self.get(key) is reference:
+                    self.pop(key, None)
+            self.sweep_at = 16 + 2 * len(self)
+
+    def alive(self) -> Iterator[Any]:
+        return (member for reference in list(self.values()) if (member := reference()) is not None)
 
 
-def other_sharers(tensor: Tensor) -> list[Tensor]:
-    """The live tensors, other than this one, that have its storage."""
-    storage = tensor._storage
-    sharers = [sharer() for sharer in list(storage.sharers.values())] if storage.sharers else []
-    return [other for other in sharers if other is not None and other is not tensor and other._storage is storage]
+class Storage:
+    version = 0  # counts the writes
+    read_only: str | None = None  # why a write to this memory would be lost
+    is_spare = False  # true of a gradient that a kernel made for one leaf, which can keep it without a copy
+
+    # Most memory has one tensor, so the rest is filled in on first need. views.py explains these three.
+    sharers: Crowd | None = None
+    whole: tuple[Array, Place | None]
+    family: list[Crowd] | None = None
+
+    loans: Crowd | None = None
+    _aliases: Crowd | None = None
+    _is_exposed_for_good = False
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Storage, ()
+
+    def expose(self, alias: Array = None) -> None:
+        """Note that code outside minidl can write to the memory: while `alias` lives or, without one, for good."""
+        self.recall_loans()
+        if alias is None:
+            self._is_exposed_for_good = True
+        else:
+            self._aliases = self._aliases or Crowd()
+            self._aliases.add(alias)
+
+    def is_exposed(self) -> bool:
+        return self._is_exposed_for_good or (self._aliases is not None and any(True for _ in self._aliases.alive()))
+
+    def recall_loans(self) -> None:
+        """Before a write: whoever has borrowed the memory gets a copy in its place."""
+        loans, self.loans = self.loans, None
+        for loan in loans.alive() if loans else ():
+            for i, storage in enumerate(loan.storages):
+                if storage is self:
+                    loan.arrays[i], loan.storages[i] = copy_with_same_steps(loan.arrays[i]), None
+
+
+class Loan:
+    """Arrays that keep the values that they had when they were borrowed, and are copied only if a write comes."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self.storages: list[Storage | None] = []
+
+    def borrow(self, array: Array, storage: Storage) -> None:
+        if storage.is_exposed():  # its writes cannot be seen coming
+            self.arrays.append(copy_with_same_steps(array))
+            self.storages.append(None)
+            return
+        self.arrays.append(array)
+        self.storages.append(storage)
+        if storage.loans is None:
+            storage.loans = Crowd()
+        storage.loans.add(self)

@@ -6,12 +6,16 @@ view that is still alive gets a node that lays the result over its old values.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from minidl.backend.device import CPU, Array, array_module, device_of, masked
-from minidl.tensor.core import Tensor
-from minidl.tensor.modes import Settings, grad_mode
+import numpy as np
+
+from minidl.backend.device import Array, array_module, masked
+from minidl.tensor.core import Tensor, wrap
+from minidl.tensor.modes import OpSettings, grad_mode
+from minidl.tensor.places import Place, without_gaps
 from minidl.tensor.primitive import Kind, Op, apply, arrays_of, primitive
+from minidl.tensor.views import other_sharers
 
 
 class Write(Op):
@@ -26,17 +30,18 @@ class Write(Op):
     def __call__(self, *inputs: Any, **settings: Any) -> Tensor:
         return apply(self, inputs, settings)[0]
 
-    def targets(self, inputs: Sequence[Tensor], settings: Settings) -> Sequence[Tensor]:
+    def targets(self, inputs: Sequence[Tensor], settings: OpSettings) -> Sequence[Tensor]:
         return inputs[self.reads :]
 
-    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+    def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
         arrays, targets = arrays_of(self.name, inputs), self.targets(inputs, settings)
         for target in targets:
             prepare_write(target)
-        result = self.write(arrays, settings)
-        return [Tensor(result) if self.has_result else targets[0]]
+        with np.errstate(all="ignore"):
+            result = self.write(arrays, settings)
+        return [wrap(result) if self.has_result else targets[0]]
 
-    def write(self, arrays: list[Array], settings: Settings) -> Array | None:
+    def write(self, arrays: list[Array], settings: OpSettings) -> Array | None:
         return self.forward(*arrays, **settings)
 
 
@@ -47,18 +52,21 @@ def write_op(reads: int, has_result: bool = False) -> Callable[[Callable[..., An
 
 def prepare_write(tensor: Tensor) -> None:
     """Refuse a write that could not mean what it says, and otherwise count it."""
-    array, storage = tensor.array, tensor._storage
+    array, storage = tensor._array, tensor._storage
     if storage.read_only:
         raise RuntimeError(storage.read_only)
     if 0 in array.strides and any(step == 0 and n > 1 for step, n in zip(array.strides, array.shape, strict=True)):
         raise RuntimeError("cannot write to an expanded tensor, whose elements share memory; clone() it first")
     if not getattr(array.flags, "writeable", True):
         raise RuntimeError("cannot write to a view of an expanded tensor or of a read-only array; clone() it first")
-    if storage.has_copies and any(other._memory_group is not tensor._memory_group for other in tensor._other_sharers()):
-        raise RuntimeError(
-            "cannot write in place: a view or reshape of this memory had to copy it, so the write would reach only "
-            "one of the two tensors. Write to a clone(), or use the form that returns a new tensor."
-        )
+    for sharers in storage.family or ():
+        if sharers is not storage.sharers and any(other._storage.sharers is sharers for other in sharers.alive()):
+            raise RuntimeError(
+                "cannot write in place: a view of this memory had to copy it, so the write would reach only one of "
+                "the two tensors. Write to a clone(), or use the form that returns a new tensor."
+            )
+    if storage.loans:
+        storage.recall_loans()
     storage.version += 1
 
 
@@ -78,7 +86,7 @@ def update(target: Tensor, op: Callable[..., Tensor], *operands: Any, **settings
         overwrite(_fitted(op(target, *operands, **settings), target), target)
         return target
     own = [target, *operands]
-    if target._other_sharers():  # they must see the new values, so the op gets copies of the old ones to save
+    if target._is_shared():  # others must see the new values, so the op gets copies of the old ones to save
         own = [x.clone() if getattr(x, "_storage", None) is target._storage else x for x in own]
     replace(_fitted(op(*own, **settings), target), target)
     return target
@@ -95,23 +103,23 @@ def _fitted(result: Tensor, target: Tensor) -> Tensor:
 class _Replace(Write):
     """target = result, on the tape."""
 
-    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
+    def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
         result, target = inputs
-        sharers = target._other_sharers()
-        views = [other for other in sharers if other._tape_group is target._tape_group]
+        views = [other for other in other_sharers(target) if other._tape_group is target._tape_group]
         if any(x.requires_grad and (x.is_leaf or not target.requires_grad) for x in [target, *views]):
             raise RuntimeError(
                 "cannot write in place to a leaf tensor that requires grad, to a view of one, or to a view made under "
                 "no_grad, while ops are recorded. To update a parameter, write inside `with minidl.no_grad():`."
             )
-        if sharers:
+        if target._is_shared():
             super().run(inputs, settings)
         else:  # nobody else sees the old memory, so it can stay as it is for the ops that saved it
-            target.array, target._storage = result.array, result._storage
+            target._array, target._storage = result._array, result._storage
+            target._place = without_gaps(target._place)
         for view in views:
-            overlaps = array_module(view.array).may_share_memory(view.array, target.array)
+            overlaps = np.may_share_memory(view._array, target._array)
             if view.requires_grad == target.requires_grad and (overlaps or not view.requires_grad):
-                _take_node(view, _overlay(view, result, whole=Place.of(view.array), part=Place.of(target.array)))
+                _take_node(view, _overlay(view, result, whole=Place.of(view._array), part=Place.of(target._array)))
         _take_node(target, result)
         return [target]
 
@@ -124,28 +132,6 @@ def _take_node(tensor: Tensor, result: Tensor) -> None:
     if old_node is not None and old_node.grad_owner is not None and tensor._node:  # retain_grad follows the tensor
         old_node.grad_owner = None
         tensor.retain_grad()
-
-
-class Place(NamedTuple):
-    """Where an array lies in memory, counted in elements."""
-
-    start: int
-    shape: tuple[int, ...]
-    steps: tuple[int, ...]
-
-    @classmethod
-    def of(cls, array: Array) -> "Place":
-        address = array.ctypes.data if device_of(array) == CPU else array.data.ptr
-        return cls(address // array.itemsize, array.shape, tuple(stride // array.itemsize for stride in array.strides))
-
-    def bounds(self) -> tuple[int, int]:
-        reaches = [step * max(length - 1, 0) for length, step in zip(self.shape, self.steps, strict=True)]
-        return self.start + sum(min(n, 0) for n in reaches), self.start + sum(max(n, 0) for n in reaches) + 1
-
-    def within(self, memory: Array, first: int) -> Array:
-        """This place as a view of the vector `memory`, which stands for the addresses from `first` on."""
-        strides = [step * memory.itemsize for step in self.steps]
-        return array_module(memory).lib.stride_tricks.as_strided(memory[self.start - first :], self.shape, strides)
 
 
 @primitive(kind=Kind.OTHER)

@@ -14,11 +14,11 @@ import numpy as np
 from minidl import onnx, serialization
 from minidl.data import Split, load
 from minidl.data.splits import HeldOut, class_name
-from minidl.fast.compiler import traced
 from minidl.layers import Module
 from minidl.models import build_model
 from minidl.ops.creation import tensor, zeros
 from minidl.specs import Given
+from minidl.speed import traced
 from minidl.tensor import Tensor
 from minidl.tensor.modes import autocast, no_grad
 from minidl.training.batches import Inputs

@@ -15,12 +15,12 @@ from minidl import optim
 from minidl.backend import seam
 from minidl.backend.random import default_generator, manual_seed
 from minidl.data import ImageData
-from minidl.fast.capture import capture
 from minidl.layers import functional as F
 from minidl.layers.surgery import norms_in
 from minidl.layers.utils import clip_grad_norm_
 from minidl.ops.distributed import Communicator
 from minidl.ops.shapes import stack
+from minidl.speed import capture
 from minidl.tensor import Tensor
 from minidl.training.batches import DROPOUT, Batches, limited, load_data, stream
 from minidl.training.classifier import Classifier

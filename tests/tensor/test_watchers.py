@@ -70,15 +70,13 @@ def test_replaying_what_a_watcher_saw_of_a_step_gives_the_same_weights(make_opti
         np.testing.assert_array_equal(twin.state_dict()[name].array, value.array, name)
 
 
-@reference_kernels()
-def test_the_first_example_enters_few_functions():
+def test_the_first_example_enters_few_files_and_functions():
     x, w = minidl.ones(3), Tensor(np.ones(3, np.float32), requires_grad=True)
     package, entered = str(Path(minidl.__file__).parent), set()
 
     def note(frame, event, _):
-        code = frame.f_code
-        if event == "call" and code.co_filename.startswith(package) and not code.co_name.startswith("<"):
-            entered.add((code.co_filename, code.co_qualname, code.co_firstlineno))
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            entered.add(frame.f_code)
 
     (x * w).sum().backward()
     w.grad = None
@@ -87,4 +85,4 @@ def test_the_first_example_enters_few_functions():
         (x * w).sum().backward()
     finally:
         sys.setprofile(None)
-    assert len(entered) <= 48
+    assert len({code.co_filename for code in entered}) <= 8 and len(entered) <= 36

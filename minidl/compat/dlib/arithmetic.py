@@ -2,7 +2,7 @@
 
 from minidl.layers import functional as F
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
+from minidl.tensor.places import Shape
 
 
 def multiply(dest: Tensor, a: Tensor, b: Tensor, add_to: bool = False) -> Tensor:

@@ -8,8 +8,8 @@ from minidl.layers import functional as F
 from minidl.layers.norm.base import check_channels, check_precision
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
 from minidl.tensor.modes import no_grad
+from minidl.tensor.places import Shape
 
 _BATCH_NORM_EPS = 1e-4
 _RUNNING_WINDOW = 100

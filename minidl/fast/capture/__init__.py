@@ -69,7 +69,7 @@ class _Case:
         if self.graph:
             self._replay(data)
         else:
-            self.inputs = [Tensor(tensor.array.copy()) for tensor in data]
+            self.inputs = [Tensor(tensor._array.copy()) for tensor in data]
             inputs = iter(self.inputs)
             args, kwargs = map_leaves(lambda leaf: next(inputs) if _is_data(leaf) else leaf, arguments)
             (self._record if self.warm else self._warm_up)(lambda: step(*args, **kwargs))
@@ -110,7 +110,7 @@ class _Case:
 
     def _replay(self, data: list[Tensor]) -> None:
         for given, own in zip(data, self.inputs, strict=True):
-            own.array[...] = given.array
+            own._array[...] = given._array
         self.footprint.before_replay()
         self.graph.launch()
         self.footprint.after_replay()
@@ -141,9 +141,9 @@ def _is_data(leaf: Any) -> bool:
 
 def _signature(leaf: Any) -> Any:
     if _is_data(leaf):
-        return leaf.array.shape, leaf.array.dtype
+        return leaf._array.shape, leaf._array.dtype
     if isinstance(leaf, Tensor):
-        return id(leaf), id(leaf.array), leaf, leaf.array  # held, so that the ids are not reused
+        return id(leaf), id(leaf._array), leaf, leaf._array  # held, so that the ids are not reused
     if not isinstance(leaf, Hashable):
         raise TypeError(
             f"a captured step cannot tell when its {type(leaf).__name__} argument changes. "
@@ -159,5 +159,5 @@ def _switches() -> Any:
 
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return Tensor(leaf.array.copy())
+        return Tensor(leaf._array.copy())
     return leaf.copy() if is_array(leaf) else leaf

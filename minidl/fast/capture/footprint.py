@@ -20,7 +20,7 @@ from minidl.optim import Optimizer
 from minidl.optim.update import Update
 from minidl.tensor import Tensor
 from minidl.tensor.core import Node, Storage
-from minidl.tensor.modes import Settings, Watcher, watched_by, watchers
+from minidl.tensor.modes import OpSettings, Watcher, watched_by, watchers
 from minidl.tensor.primitive import Op
 from minidl.tensor.writes import Write, overwrite
 
@@ -57,7 +57,7 @@ class _Held(NamedTuple):
     requires_grad: bool
 
     def restore(self) -> None:
-        self.tensor.array, self.tensor._storage = self.array, self.storage
+        self.tensor._array, self.tensor._storage = self._array, self.storage
 
 
 class _Grad(NamedTuple):
@@ -96,7 +96,7 @@ class _Snapshot(Watcher):
         finally:
             watchers.reset(token)
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> None:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> None:
         raise LookupError("a tensor with equal values is still another tensor")
 
 
@@ -151,7 +151,7 @@ class Footprint(Watcher):
         if node is None or node.number < self._start:  # a leaf that the step makes is a new one in each call
             self._grads.setdefault(id(tensor), _Grad(tensor, tensor._grad, reads))
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> None:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> None:
         """What schedules move becomes a 0-d array in the recorded update, so that replays follow the schedule."""
         if not (self.graph and isinstance(op, Update)):
             return
@@ -165,7 +165,7 @@ class Footprint(Watcher):
             settings["betas"] = [self.graph.live_number(lambda i=i: group["betas"][i], float) for i in range(2)]
             self._followed.add((id(group), "betas"))
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         if isinstance(op, Write):
             self._written |= {id(target._storage): target._storage for target in op.targets(inputs, settings)}
 
@@ -181,7 +181,7 @@ class Footprint(Watcher):
     def _remember(self, owner: str, value: Any) -> None:
         if isinstance(value, Tensor):
             if value.is_leaf:
-                self._held.setdefault(id(value), _Held(owner, value, value.array, value._storage, value.requires_grad))
+                self._held.setdefault(id(value), _Held(owner, value, value._array, value._storage, value.requires_grad))
         elif isinstance(value, Module):
             self._watch(value)
         elif isinstance(value, tuple):
@@ -200,16 +200,16 @@ class Footprint(Watcher):
         """
         writes = []
         for held in self._held.values():
-            if held.tensor.array is not held.array and _alike(held.tensor.array, held.array):
-                writes.append((held.tensor, held.tensor.array.copy()))
+            if held.tensor._array is not held._array and _alike(held.tensor._array, held._array):
+                writes.append((held.tensor, held.tensor._array.copy()))
                 held.restore()
         for container in self._containers.values():
             for key, old, new in list(container.differences()):
-                if _is_state(old) and _is_state(new) and _alike(old.array, new.array):
-                    writes.append((old, new.array.copy()))  # a copy, in case `new` is itself about to be written to
+                if _is_state(old) and _is_state(new) and _alike(old._array, new._array):
+                    writes.append((old, new._array.copy()))  # a copy, in case `new` is itself about to be written to
                     container.now[key] = old
         if writes:
-            self._part_new_tensors_from([tensor.array for tensor, _ in writes])
+            self._part_new_tensors_from([tensor._array for tensor, _ in writes])
         for tensor, values in writes:
             overwrite(Tensor(values), tensor)
         for holder in self._newcomers.values():
@@ -221,8 +221,8 @@ class Footprint(Watcher):
     def _part_new_tensors_from(self, targets: list[Array]) -> None:
         """After `state["previous"] = p.data; p.data = ...`, the write to p's old memory must not reach "previous"."""
         for key, held in Footprint(earlier=self)._held.items():
-            if key not in self._held and any(_overlap(held.array, target) for target in targets):
-                held.tensor.data = Tensor(held.array.copy())
+            if key not in self._held and any(_overlap(held._array, target) for target in targets):
+                held.tensor.data = Tensor(held._array.copy())
 
     def undo(self) -> None:
         """Put back what a failed recording has assigned, since those tensors were never computed."""
@@ -275,15 +275,15 @@ class Footprint(Watcher):
 
     def _replaced_tensor(self) -> str | None:
         for owner, tensor, array, _, requires_grad in self._held.values():
-            if tensor.array is not array or tensor.requires_grad != requires_grad:
+            if tensor._array is not array or tensor.requires_grad != requires_grad:
                 return f"a tensor in {owner}"
         return None
 
     def before_replay(self) -> None:
         """Bring gradients that the step reads or adds to where the graph expects them."""
         for tensor, before, _ in self._read_grads:
-            if before is not None and tensor._grad is not None and tensor._grad.array is not before.array:
-                before.array[...] = tensor._grad.array
+            if before is not None and tensor._grad is not None and tensor._grad._array is not before._array:
+                before._array[...] = tensor._grad._array
 
     def after_replay(self) -> None:
         """Leave modes, gradients and version counts as the step did."""

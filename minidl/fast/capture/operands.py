@@ -11,7 +11,7 @@ from minidl.ops.shapes import transfer
 from minidl.tensor import Tensor
 from minidl.tensor.core import Storage
 from minidl.tensor.dtypes import Number
-from minidl.tensor.modes import Settings, Watcher, watched_by
+from minidl.tensor.modes import OpSettings, Watcher, watched_by
 from minidl.tensor.primitive import Op
 
 
@@ -38,15 +38,15 @@ class Operands(Watcher):
         if self.graph:
             self.graph.catch_up()
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any] | None:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         """A constant such as `minidl.tensor(2.0)` is recorded by its value, as a Python number is."""
         if self.graph and op is transfer:
             x = inputs[0]
             if not x.ndim and not x.requires_grad and x._storage in self._constants:
-                return [Tensor(settings["target"].xp.full((), x.array.item(), x.dtype))]
+                return [Tensor(settings["target"].xp.full((), x._array.item(), x.dtype))]
         return None
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: Settings, outputs: list[Any]) -> None:
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
         if not self._statistics.isdisjoint(x._storage for x in inputs):
             self._revisits_statistics = True
             if self.graph and self.graph.may_postpone:
@@ -62,8 +62,8 @@ class Operands(Watcher):
             is_constant = all(type(x) is Number or x._storage in self._constants for x in inputs)
             (self._constants.add if is_constant else self._constants.discard)(outputs[0]._storage)
         for x in inputs:
-            if x.device != CPU and not self.graph.owns(x.array):
-                whole = x.array if x.array.base is None else x.array.base
+            if x.device != CPU and not self.graph.owns(x._array):
+                whole = x._array if x._array.base is None else x._array.base
                 self._outside[id(whole)] = whole
 
     def let_go(self) -> None:

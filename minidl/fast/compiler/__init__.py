@@ -67,7 +67,7 @@ def fused_when_large(function: Model) -> Model:
 
 
 def is_large(x: Any) -> bool:
-    return type(x) is Tensor and x.array.size >= _LARGE and x.dtype == float32 and x.device == CPU
+    return type(x) is Tensor and x._array.size >= _LARGE and x.dtype == float32 and x.device == CPU
 
 
 class _CompiledModule:

@@ -17,7 +17,7 @@ from minidl.ops.pooling import avg_pool, max_pool
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
 from minidl.tensor.core import Size
-from minidl.tensor.modes import Settings, Watcher, watched_by
+from minidl.tensor.modes import OpSettings, Watcher, watched_by
 from minidl.tensor.primitive import Op, apply
 
 HALVING = Window(size=(2, 2), stride=(2, 2))
@@ -30,9 +30,9 @@ class _Lowering(Watcher):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any] | None:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         for x in inputs:
-            x.array = lift(self.graph, x.array)
+            x._array = lift(self.graph, x._array)
         if op is not max_pool and op is not avg_pool:
             return None
         if settings["window"] != HALVING:
@@ -55,7 +55,7 @@ def symbolically(graph: Graph, work: Callable[[], T]) -> T:
     return contextvars.Context().run(run)
 
 
-def on_the_host(settings: Settings) -> Settings:
+def on_the_host(settings: OpSettings) -> OpSettings:
     """An op that makes a tensor names its device. Symbolic arrays count as the CPU's."""
     return settings | {"device": CPU} if "device" in settings else settings
 
@@ -78,7 +78,7 @@ def outline(
         if any(0 in shape for shape, _ in inputs):
             raise Unsupported("a tensor is empty")
         results = [
-            lift(graph, y.array) for y in symbolically(graph, lambda: apply(op, tensors, on_the_host(dict(settings))))
+            lift(graph, y._array) for y in symbolically(graph, lambda: apply(op, tensors, on_the_host(dict(settings))))
         ]
     except Unsupported as error:
         return Outline(refusal=str(error))

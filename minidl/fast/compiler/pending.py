@@ -74,6 +74,6 @@ class Pending(Tensor):
         del attributes["_slot"], attributes["_tracer"]
         self.__class__ = Tensor  # type: ignore[assignment]
         if real is not None:
-            self.array, self._node, self._storage = real.array, real._node, real._storage
+            self._array, self._node, self._storage = real._array, real._node, real._storage
             if real._storage.sharers is not None:
                 link(self, real)

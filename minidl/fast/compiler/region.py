@@ -19,7 +19,7 @@ from minidl.tensor import Tensor
 from minidl.tensor.backward import gradients
 from minidl.tensor.core import Node, Storage
 from minidl.tensor.fusable import as_gradient, differentiate_again
-from minidl.tensor.modes import Settings, grad_mode, watchers
+from minidl.tensor.modes import OpSettings, grad_mode, watchers
 from minidl.tensor.primitive import Kind, Op, Rule, Saved, apply
 
 SMALL = 4096  # values; so few are copied without a second thought
@@ -53,7 +53,7 @@ class Region(Op):
         graph, tensors, given = self.graph, dict[int, Tensor](), dict[Value, Buffer]()
         self.slot_of: dict[Value, int] = {}  # of the values whose memory belongs to a tensor
         for slot in (slots[i] for i in self.inputs):
-            array = slot.outside.array
+            array = slot.outside._array
             if any(stride % array.itemsize for stride in array.strides):
                 raise Unsupported("an array is not aligned")
             value = graph.unique("input", (), array.shape, array.dtype)
@@ -66,7 +66,7 @@ class Region(Op):
         for call in (call for call in calls if not call.is_late):
             replay(call._replace(settings=on_the_host(call.settings)), tensors)
             for i in call.outputs:
-                array = lift(graph, tensors[i].array)
+                array = lift(graph, tensors[i]._array)
                 if i in self.outputs:
                     value = array.whole()
                     if not value.operands or value.name in MOVES | REDUCTIONS or value in self.slot_of:
@@ -90,8 +90,8 @@ class Region(Op):
         )
         self.passes = _passes(nests)
 
-    def run(self, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
-        return list(map(Tensor, self.program([x.array for x in inputs])))
+    def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
+        return list(map(Tensor, self.program([x._array for x in inputs])))
 
     def execute(self, calls: Sequence[Call], tensors: list[Any]) -> None:
         """Fill in `tensors`, which holds the inputs by slot number."""
@@ -105,16 +105,16 @@ class Region(Op):
                 replay(calls[position], tensors)
             elif op := self.backward_ops.get(calls[position].outputs[0]):
                 own = {i: saved.get(i) or Saved(tensors[i]) for i in op.needs}
-                contents = own, {value: kept[value].array for value in op.loads if value in kept}
+                contents = own, {value: kept[value]._array for value in op.loads if value in kept}
                 y = tensors[op.slot]
-                y._node = Node(op, y.array, [tensors[i]._node for i in op.sources], contents)
+                y._node = Node(op, y._array, [tensors[i]._node for i in op.sources], contents)
 
 
 def _saved(tensor: Tensor) -> Saved:
     """The loops may read a tensor that the plain ops would not have saved. A small one is copied, so it may change."""
-    saved, array = Saved(tensor), tensor.array
+    saved, array = Saved(tensor), tensor._array
     if array.size <= SMALL and array.flags.c_contiguous:
-        saved.array, saved.storage, saved.version = array.copy(), _UNCHANGING, 0
+        saved._array, saved.storage, saved.version = array.copy(), _UNCHANGING, 0
     return saved
 
 
@@ -160,7 +160,7 @@ class _Backward(Op):
         dy = graph.unique("input", (), y.shape, y.dtype)
         found = gradients([(end, Tensor(Symbolic(graph, dy)))], sources, retain_graph=True, create_graph=False)
         values = [
-            None if each is None else graph.factored(lift(graph, each.array).whole(), stored, dy.number)
+            None if each is None else graph.factored(lift(graph, each._array).whole(), stored, dy.number)
             for each in found
         ]
         wanted: dict[Value, Value] = {}
@@ -188,8 +188,8 @@ class _Backward(Op):
         tensors = {i: each.restore(node) for i, each in saved.items()}
         if self.program is None or grad_mode.get() or any(watcher.wants_plain_ops for watcher in watchers.get()):
             return self._plainly(node, tensors, dy)
-        arrays = [kept[value] if value in kept else tensors[self.slot_of[value]].array for value in self.loads]
-        made = self.program([*arrays, self.generator.laid_out(dy.array, self.order)])
+        arrays = [kept[value] if value in kept else tensors[self.slot_of[value]]._array for value in self.loads]
+        made = self.program([*arrays, self.generator.laid_out(dy._array, self.order)])
         return [
             None
             if i is None

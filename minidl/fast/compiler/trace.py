@@ -9,7 +9,7 @@ import numpy as np
 from minidl.backend.device import Device
 from minidl.tensor import Tensor
 from minidl.tensor.core import Size
-from minidl.tensor.modes import Settings, grad_mode
+from minidl.tensor.modes import OpSettings, grad_mode
 from minidl.tensor.primitive import apply
 
 
@@ -39,9 +39,9 @@ class Slot:
     def tensor(self) -> Tensor:
         """The tensor from outside, or a twin if it has been given another array or node since."""
         x, saved = self.original, self.outside
-        if "_slot" not in vars(x) and x.array is saved.array and x._node is saved.node:
+        if "_slot" not in vars(x) and x._array is saved._array and x._node is saved.node:
             return x
-        twin = Tensor(saved.array)
+        twin = Tensor(saved._array)
         twin._storage, twin._node = saved.storage, saved.node
         return twin
 
@@ -49,7 +49,7 @@ class Slot:
 class Call(NamedTuple):
     op: Any  # an Op
     inputs: tuple[int, ...]  # slot numbers
-    settings: Settings
+    settings: OpSettings
     outputs: tuple[int, ...]
     is_recorded: bool  # whether its first output goes on the tape
     is_late: bool = False  # a write, or an op after one, which must wait until the generated loops have run

@@ -22,7 +22,7 @@ from minidl.ops.pooling import max_pool
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import Number
 from minidl.tensor.fusable import Fusable
-from minidl.tensor.modes import Settings, Watcher, backward_pass, grad_mode, hidden_from, watchers
+from minidl.tensor.modes import OpSettings, Watcher, backward_pass, grad_mode, hidden_from, watchers
 from minidl.tensor.primitive import Kind, Op, Saved, apply
 from minidl.tensor.storage import link, other_sharers
 from minidl.tensor.writes import Write, overwrite, replace
@@ -76,7 +76,7 @@ class Tracer(Watcher):
 
     # Putting ops off
 
-    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any] | None:
+    def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         if isinstance(op, Write):
             return self._write(op, inputs, settings)
         if op.kind is Kind.OTHER and not isinstance(op, Fusable):  # such as a Function, whose code may do anything
@@ -94,7 +94,7 @@ class Tracer(Watcher):
             if type(x) is Pending:
                 is_waiting = True
             elif isinstance(x, Tensor):
-                is_worthwhile = is_worthwhile or x._node is not None or x.array.size > SMALL
+                is_worthwhile = is_worthwhile or x._node is not None or x._array.size > SMALL
             else:
                 return None
         if op is max_pool and not is_waiting and self.generates and any(n % 2 for n in inputs[0].shape[-2:]):
@@ -113,7 +113,7 @@ class Tracer(Watcher):
         """Whether ops must run one by one: in a backward pass, or under a watcher that started inside the call."""
         return watchers.get()[-1] is not self or backward_pass.get() is not None
 
-    def _put_off(self, op: Op, inputs: Sequence[Tensor], settings: Settings, device: Any) -> list[Any] | None:
+    def _put_off(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, device: Any) -> list[Any] | None:
         generator = self.generator if self.slots and self.slots[0].device == device else seam.code_generator(device)
         sources: list[Any] = [x._slot if type(x) is Pending else x for x in inputs]  # a slot answers sooner
         if generator is None or self._is_watched() or [x for x in sources if x.device != device]:
@@ -162,8 +162,8 @@ class Tracer(Watcher):
     def _slot_of(self, x: Tensor) -> Slot:
         if type(x) is Pending and x._tracer is self:
             return x._slot
-        array, slot = x.array, self.outside.get(id(x))
-        if slot is None or slot.outside.array is not array or slot.outside.node is not x._node:
+        array, slot = x._array, self.outside.get(id(x))
+        if slot is None or slot.outside._array is not array or slot.outside.node is not x._node:
             slot = self.outside[id(x)] = Slot(len(self.slots), x.shape, array.dtype, x.device, x._node is not None)
             slot.outside, slot.original = Saved(x), x
             self.slots.append(slot)
@@ -172,7 +172,7 @@ class Tracer(Watcher):
 
     # Writes
 
-    def _write(self, op: Write, inputs: Sequence[Tensor], settings: Settings) -> list[Any] | None:
+    def _write(self, op: Write, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         """A write must not reach memory that a waiting op is still to read."""
         if not self.calls:
             return None

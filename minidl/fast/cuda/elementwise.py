@@ -48,8 +48,8 @@ def relu(x: Array) -> Array:
     return gated(x, x)
 
 
-@fast("sum_over", "cuda", lambda x, *, axes: supported(x) and x.dtype != np.float16 and x.ndim > 0 and bool(axes))
-def sum_over(x: Array, *, axes: tuple[int, ...]) -> Array:
+@fast("sum", "cuda", lambda x, *, axes, shape: supported(x) and x.dtype != np.float16 and x.ndim > 0 and bool(axes))
+def sum_over(x: Array, *, axes: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     order = memory_order(x)
     summed = [axis for axis in order if axis in axes]
     inner = order[max((order.index(axis) for axis in summed if x.shape[axis] > 1), default=-1) + 1 :]
@@ -66,7 +66,7 @@ def sum_over(x: Array, *, axes: tuple[int, ...]) -> Array:
         launch("sum_rows", tiles.blocks, tiles.threads, x, tiles.argument, parts)
         x, tiles = parts, tiling(count, tiles.chunks, channels, width, split_rows=False)
     launch("sum_rows", tiles.blocks, tiles.threads, x, tiles.argument, y)
-    return y
+    return y.reshape(shape)
 
 
 @fast("fill_uniform", "cuda", lambda draws, *, key: supported(draws))
@@ -75,9 +75,9 @@ def fill_uniform(draws: Array, *, key: Any) -> None:
     program("elementwise", draws.dtype)("uniform", blocks_for(draws.size), THREADS, *keys, draws.size, draws)
 
 
-@fast("scatter", "cuda", lambda x, *, index, shape: x.dtype.kind != "f" and bool(index.arrays))
-def scatter_integers(x: Array, *, index: Any, shape: tuple[int, ...]) -> Array:
+@fast("scatter", "cuda", lambda x, *positions, index, shape: x.dtype.kind != "f" and bool(positions))
+def scatter_integers(x: Array, *positions: Array, index: Any, shape: tuple[int, ...]) -> Array:
     """CuPy's add.at lacks the narrow integers, and in 14.0 also int64. Unsigned sums have the same bits."""
     y = cupy.zeros(shape, np.uint64)
-    cupy.add.at(y[index.basic], index.arrays, x.astype(np.int64).view(np.uint64))
+    cupy.add.at(index.view(y), index.picking(positions), x.astype(np.int64).view(np.uint64))
     return y.view(np.int64).astype(x.dtype)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from minidl.backend import seam
-from minidl.fast.compiler import compile
 from minidl.lab.checks.properties import fastest_seconds
 from minidl.lab.checks.specimen import NEGLIGIBLE, Result, Specimen, difference, values
 from minidl.layers import Module
 from minidl.ops.creation import tensor
+from minidl.speed import compile
 
 
 def agreement(specimen: Specimen, training: bool) -> Result:
@@ -23,8 +23,8 @@ def agreement(specimen: Specimen, training: bool) -> Result:
     }
     if wrong := [f"{name} (by {error:.0e})" for name, error in errors.items() if error > 10 * NEGLIGIBLE]:
         return "FAULT", (
-            f"differs from the plain call in {', '.join(wrong)}. Either the norm magnifies rounding errors, or it "
-            "writes to a tensor through .array or numpy(). Until it agrees, train with --no-compile."
+            f"differs from the plain call in {', '.join(wrong)}. Most likely the norm magnifies rounding errors. "
+            "Until it agrees, train with --no-compile."
         )
     return "ok", f"within {max(errors.values(), default=0):.0e} of the plain call"
 

@@ -7,9 +7,9 @@ from typing import Any
 from minidl.layers.module import Module, Parameter
 from minidl.ops.creation import ones, zeros
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
 from minidl.tensor.core import require_tensor
 from minidl.tensor.dtypes import float64
+from minidl.tensor.places import Shape
 
 
 def check_number(name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = False) -> None:

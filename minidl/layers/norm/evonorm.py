@@ -15,8 +15,8 @@ from minidl.layers.norm.batch import batch_count
 from minidl.layers.norm.running import RunningNorm, read_running
 from minidl.ops.creation import ones
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
 from minidl.tensor.dtypes import widened
+from minidl.tensor.places import Shape
 
 
 def evonorm_s0(

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minidl.fast.compiler import fused_when_large
 from minidl.layers.module import placeable
 from minidl.layers.norm.base import AffineNorm, check_last_axes, checked_eps
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape, shape_of
+from minidl.tensor.arguments import shape_of
+from minidl.tensor.places import Shape
 
 
-@fused_when_large
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -25,7 +24,6 @@ def layer_norm(
     return normalize_over(input, weight, bias, axes=_last_axes(input, shape), eps=eps)[0]
 
 
-@fused_when_large
 def rms_norm(
     input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:

@@ -7,8 +7,8 @@ from minidl.backend.seam import kernel
 from minidl.layers.norm.base import AffineNorm, check_number, checked_eps, per_channel
 from minidl.ops.creation import ones, tensor, zeros
 from minidl.tensor import Tensor
-from minidl.tensor.arguments import Shape
 from minidl.tensor.modes import is_grad_enabled
+from minidl.tensor.places import Shape
 from minidl.tensor.writes import write_op
 
 

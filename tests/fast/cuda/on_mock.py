@@ -17,7 +17,7 @@ from minidl.models import MODELS
 from minidl.training import Settings, Trainer
 
 MiB = 2**20
-KERNEL_FILES = sorted((Path(minidl.__file__).parent / "backend" / "cuda").glob("*.cu"))
+KERNEL_FILES = sorted((Path(minidl.__file__).parent / "fast" / "cuda").glob("*.cu"))
 
 
 @pytest.fixture(autouse=True)
