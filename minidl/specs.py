@@ -63,6 +63,8 @@ def parse_spec(text: str) -> Spec:
         if not (key.isidentifier() and value) or key in options:
             raise ValueError(f"cannot read {option!r} in {text!r}: write name:key=value,key=value with each key once")
         options[key] = _value_of(value)
+        if not file and _FILE_SPEC.fullmatch(str(options[key]).strip()):  # or a built-in name could hide stored code
+            raise ValueError(f"the option {key} in {text!r} may not name a Python file; give that as --norm")
     return Spec(file, name.strip(), options)
 
 

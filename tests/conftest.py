@@ -1,12 +1,18 @@
 """Devices for the tests. `-k gpu` picks the tests that need a real GPU, and `-k standin` their stand-in twins."""
 
 import functools
+import os
 import shutil
+import tempfile
 
 import pytest
 
 from minidl import cuda
 from tests.backend.cuda import strict_cupy
+
+# Keeps the record of trusted files out of the real home. Set on import, as some tests copy the environment then.
+_STATE = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = _STATE.name
 
 
 @functools.cache

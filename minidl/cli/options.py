@@ -69,5 +69,5 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     """Add what names a trained run, and the options for opening it."""
     parser.add_argument("run", metavar="RUN", help="a folder that `minidl train` wrote, or its checkpoint")
     parser.add_argument("--device", default="cpu", help="cpu or cuda (default: cpu)")
-    parser.add_argument("--model", metavar="FILE.py:Net", help="where the run's own model is now, if it has moved")
+    parser.add_argument("--model", metavar="FILE.py:Net", help="the run's own model, if it has moved or to trust it")
     parser.add_argument("--norm", metavar="FILE.py:MyNorm", help="likewise for its own norm")

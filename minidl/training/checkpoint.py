@@ -17,6 +17,7 @@ from minidl.training.origins import note_edited_sources
 from minidl.training.parallel import gather
 from minidl.training.settings import Settings
 from minidl.training.trainer import Epoch, Tally, Trainer
+from minidl.training.trust import require_trust
 
 FORMAT_VERSION = 2
 CHECKPOINT = "checkpoint.safetensors"
@@ -99,16 +100,18 @@ def load_classifier(
 ) -> Classifier:
     """The model of a run folder or checkpoint, in evaluation mode, with its class names and input scaling.
 
-    A run of your own model or norm imports that file again. If it has moved, pass `model` or `norm`.
+    A run of your own model or norm runs that file again. Pass it as `model` or `norm` if it has moved, or to say that
+    you trust the file of a run that you did not train.
     """
     path = checkpoint_path(run)
     state = read_checkpoint(path)
     with blaming(path):
         settings, inputs = Settings(**state["settings"]), Inputs(**state["inputs"])
         classes, weights = state["classes"], state["model"]
-    moved = replace(settings, device=device, model=model or settings.model, norm=norm or settings.norm)
+    moved = replace(settings, device=device, model=model or settings.model, norm=norm or settings.norm).anchored()
     if changes := settings.changes_in(moved):
         raise ValueError(f"{run} was trained with {', '.join(changes)}. Only the folder of a file may differ.")
+    require_trust(moved, state, [option for option, spec in (("model", model), ("norm", norm)) if spec], path)
     if device == "cpu" and settings.dtype == "float16":
         moved = replace(moved, dtype="float32")  # which the weights are, and which is far faster here
     classifier = Classifier.untrained(moved, inputs, classes)

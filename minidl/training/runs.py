@@ -21,6 +21,7 @@ from minidl.training.origins import as_trained
 from minidl.training.parallel import gather, is_first
 from minidl.training.settings import Settings
 from minidl.training.trainer import Trainer
+from minidl.training.trust import remember_training, require_trust
 
 _RUNS = Path("runs")
 _SETTINGS, _METRICS, _WEIGHTS, _CURVES = "settings.json", "metrics.jsonl", "weights.safetensors", "curves.png"
@@ -54,6 +55,7 @@ class RunFolder(contextlib.ExitStack):
         data = self._data_to_go_on_with(settings, out) if out and self._state else None
         self.trainer = Trainer(replace(settings, weights=None) if self._state else settings, data, comm)
         self.trainer.settings, self.has_checkpoint = settings, bool(self._state)
+        remember_training(settings, self.trainer.classifier._origin)
         self.folder = self._agreed(out or (_new_folder(settings) if is_first(comm) else None))
         if self._state:
             with checkpoint.blaming(self.folder / CHECKPOINT):
@@ -105,12 +107,13 @@ class RunFolder(contextlib.ExitStack):
             saved = _saved_settings(folder)
         if saved is None:
             return None
-        settings = replace(saved, **given)
+        settings = replace(saved, **given).anchored()
         if changes := saved.changes_in(settings):
             raise ValueError(
                 f"cannot resume with other settings: {folder} has {'; '.join(changes)}. Leave those options out, or "
                 f"start a new run from its weights with --weights {folder / _WEIGHTS}."
             )
+        require_trust(settings, self._state, given, folder)
         return settings
 
     def _data_to_go_on_with(self, settings: Settings, folder: Path) -> ImageData:

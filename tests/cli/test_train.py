@@ -265,7 +265,7 @@ def test_a_run_of_format_1_goes_on_giving_its_norm_a_whole_shape(cli, train):
     del state["losses"], state["sources"], state["settings"]["norm_takes_shape"]
     minidl.save(state | {"format_version": 1}, "run/checkpoint.safetensors")
     Path("gain.py").write_text(source.format("dim"))
-    assert cli("eval", "run") == expected
+    assert cli("eval", "run", "--norm", "gain.py:Gain") == expected
 
 
 def test_the_curves_are_drawn_during_the_run(cli, train, monkeypatch):
