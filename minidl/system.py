@@ -1,8 +1,11 @@
 """What differs between operating systems: replacing a file that another program holds, and quoting a command."""
 
 import contextlib
+import errno
+import functools
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -16,20 +19,14 @@ _PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1.0)  # seconds; a virus scanner or a sync
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Write `data` to `path`. A file that is already there stays whole until the new one is complete and on disk."""
+    """Write `data` to `path`. A file that is already there keeps its mode, and stays whole until all is on disk."""
     target = path.resolve()  # write through a link, not over it
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    _remove_drafts_once(target.parent)
     try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        _patiently(lambda: draft.replace(target))
+        while not _replace_by_draft(target, data):
+            pass
     except OSError as error:
         raise type(error)(error.errno, f"cannot save {path}: {error.strerror or error}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
     # The new name is durable only once its folder is, but Windows and some mounts cannot sync a folder.
     with contextlib.suppress(OSError):
         folder = os.open(target.parent, os.O_RDONLY)
@@ -37,6 +34,38 @@ def replace_file(path: Path, data: bytes) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _replace_by_draft(target: Path, data: bytes) -> bool:
+    """False if another process has removed the draft, since it cannot tell it from a dead one's."""
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    file = draft.open("xb")
+    try:
+        with file:
+            with contextlib.suppress(OSError):  # the file may be new, and some mounts have no modes
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        _patiently(lambda: draft.replace(target))
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE) or draft.exists():  # the second is NFS's way to say it
+            raise
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return True
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what a kill left of a save."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+_remove_drafts_once = functools.cache(remove_drafts)  # listing the folder at each of many saves would be slow
 
 
 def remove_file(path: Path) -> None:

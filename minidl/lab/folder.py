@@ -16,7 +16,7 @@ from minidl.lab import report, tables
 from minidl.lab.results import Comparison
 from minidl.lab.runs import Probe, Run
 from minidl.serialization import check_format, save
-from minidl.system import remove_file, replace_file, unless_held
+from minidl.system import remove_drafts, remove_file, replace_file, unless_held
 from minidl.tensor import Tensor
 from minidl.training import Epoch
 
@@ -37,6 +37,8 @@ class SweepFolder:
         if taken := [name for name in _WRITTEN[_FORMAT_VERSION] if name not in ours and (self.path / name).exists()]:
             raise FileExistsError(f"{self.path} has a {taken[0]} that no comparison wrote. Choose another folder.")
         (self.path / "runs").mkdir(parents=True, exist_ok=True)
+        for part in (".", "runs", "weights", "figures"):
+            remove_drafts(self.path / part)
         _write(self.manifest, json.dumps({"format_version": _FORMAT_VERSION, **vars(sweep), "runs": keys}, indent=1))
 
     def read_manifest(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 from minidl.data import ImageData
 from minidl.ops.distributed import Communicator
 from minidl.serialization import save
-from minidl.system import remove_file, replace_file, unless_held
+from minidl.system import remove_drafts, remove_file, replace_file, unless_held
 from minidl.training import checkpoint, plots
 from minidl.training.batches import load_data
 from minidl.training.checkpoint import CHECKPOINT, FORMAT_VERSION
@@ -25,7 +25,8 @@ from minidl.training.trust import remember_training, require_trust
 
 _RUNS = Path("runs")
 _SETTINGS, _METRICS, _WEIGHTS, _CURVES = "settings.json", "metrics.jsonl", "weights.safetensors", "curves.png"
-_RESULTS = (CHECKPOINT, _WEIGHTS, _METRICS, _CURVES, "confusion.png", "mistakes.png")
+_EVAL_PICTURES = ("confusion.png", "mistakes.png")
+_RESULTS = (CHECKPOINT, _WEIGHTS, _METRICS, _CURVES, *_EVAL_PICTURES)
 
 
 class RunFolder(contextlib.ExitStack):
@@ -69,9 +70,7 @@ class RunFolder(contextlib.ExitStack):
             _lock(self.folder, claim)
             if not self._state:
                 self._refuse_to_replace(self.folder)  # again, as another run may have ended here meanwhile
-            for draft in self.folder.glob(".*.partial"):  # what a kill left of a save
-                with contextlib.suppress(PermissionError):
-                    draft.unlink()
+            remove_drafts(self.folder)
             if not self._overwrite:
                 self._write_settings()
             if self._state:  # the kill may have come between the checkpoint and the files that follow from it
@@ -133,11 +132,12 @@ class RunFolder(contextlib.ExitStack):
         save(state, self.folder / CHECKPOINT)
         self.has_checkpoint = True
         if self._overwrite:  # only now, so that a run that fails to start costs nothing
-            for name in _RESULTS[1:]:
+            for name in _EVAL_PICTURES:
                 with unless_held(self.folder / name):
                     remove_file(self.folder / name)
             self._write_settings()
             self._overwrite = False
+            self.draw()
         self._write_results()
 
     def _write_settings(self) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import minidl
+from minidl.system import command_line, remove_drafts
 from tests.data import forms
 from tests.training.jobs import ENVIRONMENT, MINIDL, metrics, write_job
 
@@ -63,9 +64,41 @@ def test_a_held_table_does_not_cost_a_comparison_its_report(cli, held, tmp_path)
     assert "close it in the other program" in printed and Path("comparison/report.html").exists()
 
 
-def test_commands_are_quoted_for_the_systems_shell(monkeypatch):
-    from minidl.system import command_line
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_files_that_are_saved_over_keep_their_modes(cli, tmp_path, no_curves):
+    train = ["train", *write_job(tmp_path), "--epochs", 1, "--out", "run"]
+    cli(*train)
+    for path in Path("run").iterdir():
+        path.chmod(0o600)
+    cli(*train, "--overwrite")
+    assert [path.stat().st_mode & 0o777 for path in Path("run").iterdir()] == [0o600] * 5
 
+
+def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
+    script = "import minidl, os; os.fsync = lambda _: os._exit(9); minidl.save([1], 'state')"
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 9
+    assert len(list(tmp_path.glob(".*.partial"))) == 1
+    (tmp_path / ".mine.partial").touch()
+    minidl.save([2], tmp_path / "state")
+    assert sorted(os.listdir(tmp_path)) == [".mine.partial", "state"]
+
+
+def test_a_restarted_comparison_removes_drafts_from_all_its_folders(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("minidl.lab.report.figures", lambda _: [])
+    for part in (".", "runs", "weights", "figures"):
+        forms.put(Path("comparison", part, f".{'0a' * 16}.partial"), b"cut")
+    cli("compare", *write_job(tmp_path)[:4], "--norms", "none", "--seeds", 1, "--epochs", 1)
+    assert list(Path("comparison").rglob(".*")) == []
+
+
+def test_a_save_whose_draft_another_process_removes_is_not_lost(tmp_path, monkeypatch):
+    rivals = [tmp_path]
+    monkeypatch.setattr(os, "fsync", lambda _: rivals and remove_drafts(rivals.pop()))
+    minidl.save([1], tmp_path / "state")
+    assert minidl.load(tmp_path / "state") == [1] and not rivals
+
+
+def test_commands_are_quoted_for_the_systems_shell(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     assert command_line(["runs\\mlp-1", "my runs"]) == 'runs\\mlp-1 "my runs"'
     monkeypatch.setattr(sys, "platform", "darwin")
@@ -84,6 +117,6 @@ def test_a_closed_pipe_is_quiet(unbuffered):
 
 
 def test_slow_reading_is_announced_before_it_starts(cli, monkeypatch):
-    monkeypatch.setattr("minidl.data.files._SLOW_BYTES", 0, raising=False)
+    monkeypatch.setattr("minidl.data.files._SLOW_BYTES", 0)
     forms.put(Path("cut.tar.xz"), b"no archive")
     assert cli("train", "--data", "cut.tar.xz", status=1).startswith("Unpacking")
