@@ -1,12 +1,10 @@
 """The data sets that are known by name: where to get them, their checksums, and the cache."""
 
 import os
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 _TIMEOUT_SECONDS = 15
-_PAUSES = (0, 0.5, 2)  # seconds before each try
 
 
 class Source(NamedTuple):
@@ -67,7 +65,7 @@ def fetch(name: str, folder: Path | None = None) -> Path:
     for index, file in enumerate(missing):
         failures = []
         for mirror in source.mirrors:
-            if not (cause := _download(mirror + file, source.sha256[file], folder / file)):
+            if not (cause := _download(mirror, source.sha256[file], folder / file)):
                 break
             failures.append(f"  {mirror}{file}: {cause}")
         else:
@@ -79,26 +77,17 @@ def fetch(name: str, folder: Path | None = None) -> Path:
     return folder
 
 
-def _download(url: str, sha256: str, path: Path) -> str | None:
-    """Why it failed, if it did. A cut connection and a server's passing fault are tried again."""
+def _download(mirror: str, sha256: str, path: Path) -> str | None:
+    """Why it failed, if it did."""
     import pooch
-    from requests import exceptions  # pooch's own means of downloading
 
-    downloader = pooch.HTTPDownloader(progressbar=True, timeout=_TIMEOUT_SECONDS)
-    for pause in _PAUSES:
-        time.sleep(pause)
-        try:
-            pooch.retrieve(url, f"sha256:{sha256}", path.name, path.parent, downloader=downloader)
-        except ValueError:
-            return "wrong checksum"
-        except OSError as error:  # the errors of requests are OSErrors too
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            cause = f"HTTP {status}" if status else error.strerror or type(error).__name__
-            if not isinstance(error, exceptions.RequestException) or (status and status < 500 and status != 429):
-                break
-        else:
-            path.chmod(
-                path.parent.stat().st_mode & 0o666
-            )  # pooch leaves it to its owner alone; the folder has the umask
-            return None
-    return cause
+    store = pooch.Pooch(path.parent, mirror, {path.name: f"sha256:{sha256}"}, retry_if_failed=2)
+    try:
+        store.fetch(path.name, downloader=pooch.HTTPDownloader(progressbar=True, timeout=_TIMEOUT_SECONDS))
+    except ValueError:
+        return "wrong checksum"
+    except OSError as error:  # the errors of requests are OSErrors too
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        return f"HTTP {status}" if status else error.strerror or type(error).__name__
+    path.chmod(path.parent.stat().st_mode & 0o666)  # pooch leaves it to its owner alone; the folder has the umask
+    return None

@@ -51,7 +51,7 @@ def site(tmp_path, monkeypatch):
         for name, source in downloads.SOURCES.items()
     }
     monkeypatch.setattr(downloads, "SOURCES", sources)
-    monkeypatch.setattr(downloads, "_PAUSES", (0, 0, 0), raising=False)
+    monkeypatch.setattr("time.sleep", lambda _: None)
     monkeypatch.setenv("MINIDL_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
@@ -118,7 +118,7 @@ def test_a_folder_of_the_same_name_goes_first_if_it_holds_data(site, tmp_path):
 def test_a_passing_fault_is_tried_again(site):
     site.faults += [503, "cut"]
     assert_same(load("cifar10"), COLOUR)
-    assert site.requests.count("/first/cifar-10-binary.tar.gz") == 1  # a 404 is final
+    assert site.requests.count("/first/cifar-10-binary.tar.gz") == 3 and not site.faults
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs file modes")
