@@ -1,14 +1,16 @@
 """Batches from a dataset."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from minidl.backend.device import CPU, is_array
-from minidl.backend.random import Generator
+from minidl.backend.random import Generator, host_stream
 from minidl.data.datasets import Subset, TensorDataset
 from minidl.data.samplers import BatchSampler, RandomSampler, SequentialSampler, require_count
+from minidl.data.worker import Worker
 from minidl.ops.creation import tensor
 from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
@@ -18,13 +20,13 @@ from minidl.tensor.modes import watchers
 def default_collate(samples: Sequence[Any]) -> Any:
     """Stack samples along a new first axis. Tuples, lists and dicts are collated field by field; strings stay.
 
-    Python floats become float32, as everywhere in minidl. (PyTorch makes them float64 here.)
+    Python floats become float64, as in PyTorch, so that a timestamp or an id keeps its value.
     """
     first = samples[0]
     if isinstance(first, str | bytes):
         return list(samples)
     if isinstance(first, int | float | np.number | np.bool):
-        return tensor(list(samples))
+        return tensor(list(samples), np.float64 if float in map(type, samples) else None)
     if isinstance(first, Tensor) or is_array(first):
         _require_alike([getattr(sample, "shape", ()) for sample in samples], "shapes")
         if not watchers.get() and all(_is_plain(sample, first.dtype) for sample in samples):
@@ -60,8 +62,8 @@ class DataLoader:
     """Iterates over `dataset` in batches. With `shuffle`, each pass draws a new order from `generator`.
 
     A `sampler` gives the order instead, and a `batch_sampler` the indices of each batch. `collate_fn` turns a list of
-    samples into a batch. `drop_last` leaves out a last batch that is not full. Loading runs in the main process, so
-    the arguments about workers and pinned memory are hints without effect.
+    samples into a batch. `drop_last` leaves out a last batch that is not full. Loading runs in the main process. With
+    `num_workers` and a `worker_init_fn`, it acts as worker 0; otherwise, the arguments about workers are mere hints.
     """
 
     def __init__(
@@ -99,6 +101,8 @@ class DataLoader:
         self.shuffle, self.generator = shuffle, generator
         self.collate_fn = collate_fn or default_collate
         self.num_workers, self.pin_memory = num_workers, pin_memory
+        self.worker_init_fn, self.persistent_workers = worker_init_fn, persistent_workers
+        self._worker: Worker | None = None
         self._sampler, self._batch_sampler = sampler, batch_sampler
         if drop_last and isinstance(self.sampler, Sized) and len(self.sampler) < batch_size:
             raise ValueError(
@@ -125,11 +129,18 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         by_whole_batches = self.collate_fn is default_collate and _holds_only_tensors(self.dataset)
+        if self.num_workers and self.worker_init_fn and not (self.persistent_workers and self._worker):
+            self._worker = Worker(self.dataset, int(host_stream(self.generator).integers(2**32)))
+            with self._worker.working():
+                self.worker_init_fn(self._worker.id)
+        working = self._worker.working if self._worker else nullcontext
         for indices in self.batch_sampler:
-            if by_whole_batches and all(type(index) is int for index in indices):
-                yield list(self.dataset[list(indices)])
-            else:
-                yield self.collate_fn([self.dataset[index] for index in indices])
+            with working():
+                if by_whole_batches and all(type(index) is int for index in indices):
+                    batch = list(self.dataset[list(indices)])
+                else:
+                    batch = self.collate_fn([self.dataset[index] for index in indices])
+            yield batch
 
 
 def _holds_only_tensors(dataset: Any) -> bool:

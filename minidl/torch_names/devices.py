@@ -79,6 +79,11 @@ class Generator(random.Generator):
         super().__init__()
 
 
+def initial_seed() -> int:
+    """The seed of the random stream. A `worker_init_fn` gets its worker's, which is new on each pass."""
+    return random.host_stream().bit_generator.seed_seq.entropy % 2**64  # type: ignore[attr-defined]
+
+
 def get_rng_state() -> Tensor:
     """The position in the random stream, as a tensor of bytes. Draws on both devices follow that stream."""
     return Tensor(np.array(bytearray(json.dumps(random.default_generator.get_state()).encode())))

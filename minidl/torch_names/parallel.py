@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from minidl import cuda
+from minidl.data.worker import at_work
 from minidl.layers import Module
 from minidl.nesting import map_leaves
 from minidl.tensor import Tensor
@@ -61,4 +62,4 @@ distributed = Refusing(
     is_initialized=lambda: False,
     ReduceOp=SimpleNamespace(SUM="sum", AVG="avg", MIN="min", MAX="max"),  # in the defaults of scripts' own functions
 )
-sampling = SimpleNamespace(DistributedSampler=_refusing("DistributedSampler"), get_worker_info=lambda: None)
+sampling = SimpleNamespace(DistributedSampler=_refusing("DistributedSampler"), get_worker_info=at_work.get)

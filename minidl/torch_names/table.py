@@ -21,6 +21,7 @@ HOMES: dict[str, list[Any]] = {
             device=devices.device,
             dtype=np.dtype,
             Generator=devices.Generator,
+            initial_seed=devices.initial_seed,
             set_float32_matmul_precision=devices.hint,
             use_deterministic_algorithms=devices.use_deterministic_algorithms,
             bfloat16=tensors.bfloat16,

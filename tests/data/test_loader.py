@@ -37,7 +37,7 @@ def test_batches_match_pytorch(batch_size, drop_last):
 
     def batches(loader, tensor_dataset, make):
         samples = [
-            (make([n, 0.5]), {"array": np.full((2, 3), n, np.uint8), "pair": Pair(n, np.float64(n)), "odd": n % 2 > 0})
+            (make([n, 0.5]), {"array": np.full((2, 3), n, np.uint8), "pair": Pair(n / 3, np.float32(n)), "odd": n % 2 > 0})
             for n in range(7)
         ]
         datasets = (samples, tensor_dataset(make(np.arange(14.0).reshape(7, 2)), make(np.arange(7))))
@@ -48,9 +48,10 @@ def test_batches_match_pytorch(batch_size, drop_last):
     assert batches(DataLoader, TensorDataset, tensor) == expected
 
 
-def test_strings_stay_and_python_floats_become_float32():
-    names, values = default_collate([("a", 0.5), ("b", 2)])
-    assert (names, values.tolist(), values.dtype) == (["a", "b"], [0.5, 2], np.float32)
+@pytest.mark.parametrize("first", [1700000001.0, 1700000001])
+def test_strings_stay_and_python_floats_keep_their_values(first):
+    names, values = default_collate([("a", first), ("b", 1700000002.0)])
+    assert (names, values.tolist(), values.dtype) == (["a", "b"], [1700000001, 1700000002], np.float64)
 
 
 def test_collating_keeps_gradients_and_promotes_dtypes_as_stack_does():
@@ -112,6 +113,28 @@ def test_random_split_has_pytorchs_sizes_and_uses_each_sample_once(lengths):
 def test_hints_about_workers_change_nothing():
     hints = {"num_workers": 2, "pin_memory": True, "persistent_workers": True, "prefetch_factor": 4}
     assert labels_of(DataLoader(numbers(5), 2, **hints)) == [[0, 1], [2, 3], [4]]
+
+
+class Draws(Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return np.random.rand()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_worker_init_fn_seeds_the_loading_and_nothing_else(persistent):
+    def seed(worker):
+        np.random.seed(5 + worker)
+
+    loader = DataLoader(Draws(), num_workers=1, worker_init_fn=seed, persistent_workers=persistent)
+    np.random.seed(0)
+    loaded, own = zip(*((batch.item(), np.random.rand()) for _ in range(2) for batch in loader), strict=True)
+    expected = np.random.RandomState(5).rand(4).tolist()
+    assert list(loaded) == (expected if persistent else expected[:2] * 2)
+    assert list(own) == np.random.RandomState(0).rand(4).tolist()
+    assert len(list(DataLoader(Draws(), worker_init_fn=pytest.fail))) == 2  # as in PyTorch, there is no worker
 
 
 def test_a_seed_gives_the_order_that_it_gave_before_there_were_samplers():

@@ -215,3 +215,18 @@ MISTAKES = {
 def test_a_mistake_is_explained(message, mistake):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         mistake()
+
+
+def test_pytorchs_recipe_for_seeding_workers_repeats_a_run_but_not_an_epoch(torch):
+    def seed_worker(worker):
+        assert torch.utils.data.get_worker_info().seed == torch.initial_seed()
+        np.random.seed(torch.initial_seed() % 2**32)
+
+    def two_epochs():
+        torch.manual_seed(3)
+        noise = datasets.FakeData(2, (1, 2, 2), transform=lambda _: np.random.rand())
+        loader = torch.utils.data.DataLoader(noise, num_workers=2, worker_init_fn=seed_worker)
+        return [draw.item() for _ in range(2) for draw, _ in loader]
+
+    assert two_epochs() == two_epochs() and len(set(two_epochs())) == 4
+    assert torch.initial_seed() == 3 and torch.utils.data.get_worker_info() is None
