@@ -110,6 +110,7 @@ def test_normalizing_a_batch_stays_on_the_tape_and_the_device(device):
 # Ranges of one value leave nothing to chance. The number is how many levels a tensor's result may be off.
 TRANSFORMS = {
     "shrink": (lambda T: T.Resize(7), 1),
+    "shrink unsmoothed": (lambda T: T.Resize(7, antialias=False), 1),
     "grow": (lambda T: T.Resize((20, 30), T.InterpolationMode.BICUBIC), None),
     "Pillow's number": (lambda T: T.Resize([9], Image.NEAREST), 0),
     "crop": (lambda T: T.CenterCrop((6, 11)), 0),
@@ -122,11 +123,11 @@ TRANSFORMS = {
     "no window fits": (lambda T: T.RandomResizedCrop(8, (2, 2), (1, 1)), 1),
     "rotate": (lambda T: T.RandomRotation((25, 25), expand=True, fill=9), None),
     "affine": (lambda T: T.RandomAffine((25, 25), None, (1.25, 1.25), (10, 10, -20, -20), fill=9), 0),
-    "grey": (lambda T: T.Grayscale(3), 1),
-    "brightness": (lambda T: T.ColorJitter(brightness=(1.25, 1.25)), 1),
-    "contrast": (lambda T: T.ColorJitter(contrast=(0.5, 0.5)), 1),
-    "saturation": (lambda T: T.ColorJitter(saturation=(1.5, 1.5)), 2),
-    "hue": (lambda T: T.ColorJitter(hue=(-0.25, -0.25)), None),
+    "grey": (lambda T: T.Grayscale(3), 0),
+    "brightness": (lambda T: T.ColorJitter(brightness=(1.25, 1.25)), 0),
+    "contrast": (lambda T: T.ColorJitter(contrast=(0.5, 0.5)), 0),
+    "saturation": (lambda T: T.ColorJitter(saturation=(1.5, 1.5)), 0),
+    "hue": (lambda T: T.ColorJitter(hue=(-0.25, -0.25)), 1),
     "there and back": (lambda T: T.Compose([T.ToTensor(), T.Normalize(0, 2), T.ToPILImage()]), None),
 }
 
@@ -138,6 +139,34 @@ def test_a_transform_gives_torchvisions_pixels(make, levels, torchvision):
         ours, theirs = (plain(make(each)(each.PILToTensor()(IMAGE))) for each in (T, torchvision.transforms))
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours.astype(int), theirs.astype(int), rtol=0, atol=levels)
+
+
+@pytest.mark.parametrize("name", ["grey", "brightness", "contrast", "saturation", "hue", "shrink unsmoothed"])
+@pytest.mark.parametrize("shape", [(3, 9, 8), (1, 9, 8), (2, 3, 9, 8)])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_colours_of_tensors_and_batches_are_torchvisions(name, shape, dtype, torchvision):
+    levels = np.random.default_rng(0).choice([0, 40, 101, 255], shape)  # few, so that channels tie
+    values, make = (levels if dtype == np.uint8 else levels / 255).astype(dtype), TRANSFORMS[name][0]
+    ours, theirs = make(T)(minidl.tensor(values)), make(torchvision.transforms.v2)(torchvision.torch.tensor(values))
+    assert plain(ours).dtype == dtype and ours.shape == theirs.shape
+    np.testing.assert_allclose(plain(ours).astype(float), theirs, rtol=0, atol=1 if dtype == np.uint8 else 1e-5)
+
+
+@pytest.mark.parametrize("padding_mode", ["constant", "edge", "reflect", "symmetric"])
+@pytest.mark.parametrize("mode", ["P", "1", "CMYK", "F"])
+def test_a_padded_image_keeps_its_mode_and_palette(mode, padding_mode):
+    image = IMAGE.convert(mode)
+    padded = T.Pad((1, 2), padding_mode=padding_mode)(image)
+    assert (padded.mode, padded.getpalette()) == (mode, image.getpalette())
+    widths = [(2, 2), (1, 1), (0, 0)][: plain(image).ndim]
+    np.testing.assert_array_equal(plain(padded), np.pad(plain(image), widths, padding_mode))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.int64])
+def test_resized_integers_are_rounded(dtype, torchvision):
+    values = PIXELS.transpose(2, 0, 1).astype(dtype) - 99
+    theirs = torchvision.transforms.Resize((7, 11))(torchvision.torch.tensor(values))
+    np.testing.assert_array_equal(plain(T.Resize((7, 11))(minidl.tensor(values))), plain(theirs), strict=True)
 
 
 RANDOM = {
@@ -203,8 +232,8 @@ MISTAKES = {
     "there twice": lambda: T.ToTensor()(minidl.ones(1, 2, 2)),
     "Start with ToPILImage": lambda: T.Resize(2)(PIXELS),
     "pad_if_needed": lambda: T.RandomCrop(14)(IMAGE),
-    "before ToTensor": lambda: T.ColorJitter(0.1)(minidl.ones(3, 2, 2)),
-    "antialias": lambda: T.Resize(1, antialias=False)(minidl.ones(3, 2, 2)),
+    "1 or 3 channels": lambda: T.Grayscale()(minidl.ones(4, 2, 2)),
+    "antialias": lambda: T.Resize(4, T.InterpolationMode.BICUBIC, antialias=False)(minidl.ones(3, 2, 2)),
     "probability": lambda: T.RandomHorizontalFlip(50),
     "degrees must be": lambda: T.RandomRotation(-5),
     "cannot carry this tensor's gradient": lambda: T.Resize(4)(minidl.ones(1, 2, 2, requires_grad=True)),

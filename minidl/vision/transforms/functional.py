@@ -13,6 +13,8 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from minidl.layers.functional import interpolate
 from minidl.ops.creation import as_tensor
+from minidl.ops.elementwise import where
+from minidl.ops.shapes import cat, stack
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import get_default_dtype
 
@@ -88,43 +90,76 @@ def to_grayscale(img: Picture, num_output_channels: int = 1) -> Picture:
     """0.299 R + 0.587 G + 0.114 B, in one channel or three."""
     if num_output_channels not in (1, 3):
         raise ValueError(f"num_output_channels must be 1 or 3, not {num_output_channels!r}.")
-    return _in_colour(img, lambda image: image.convert("L").convert("L" if num_output_channels == 1 else "RGB"))
+    if isinstance(img, Tensor):
+        return cat([_grey(img)] * num_output_channels, -3)
+    return _checked(img).convert("L").convert("L" if num_output_channels == 1 else "RGB")
 
 
 def adjust_brightness(img: Picture, brightness_factor: float) -> Picture:
     """A factor of 0 gives black, and 1 changes nothing."""
-    return _in_colour(img, lambda image: ImageEnhance.Brightness(image).enhance(brightness_factor))
+    if isinstance(img, Tensor):
+        return _blend(img, 0, brightness_factor)
+    return ImageEnhance.Brightness(_checked(img)).enhance(brightness_factor)
 
 
 def adjust_contrast(img: Picture, contrast_factor: float) -> Picture:
     """A factor of 0 gives the image's mean grey, and 1 changes nothing."""
-    return _in_colour(img, lambda image: ImageEnhance.Contrast(image).enhance(contrast_factor))
+    if isinstance(img, Tensor):
+        return _blend(img, _in_floats(_grey(img)).mean((-3, -2, -1), keepdim=True), contrast_factor)
+    return ImageEnhance.Contrast(_checked(img)).enhance(contrast_factor)
 
 
 def adjust_saturation(img: Picture, saturation_factor: float) -> Picture:
     """A factor of 0 gives a grey image, and 1 changes nothing."""
-    return _in_colour(img, lambda image: ImageEnhance.Color(image).enhance(saturation_factor))
+    if isinstance(img, Tensor):
+        return img if _is_grey(img) else _blend(img, _grey(img), saturation_factor)
+    return ImageEnhance.Color(_checked(img)).enhance(saturation_factor)
 
 
 def adjust_hue(img: Picture, hue_factor: float) -> Picture:
     """Turn the colour wheel by this fraction of a full turn."""
-
-    def turned(image: Image.Image) -> Image.Image:
-        if len(image.getbands()) == 1:
-            return image
-        hue, *others = image.convert("HSV").split()
-        table = [(level + int(hue_factor * 255)) % 256 for level in range(256)]
-        return Image.merge("HSV", [hue.point(table), *others]).convert(image.mode)
-
-    return _in_colour(img, turned)
+    if isinstance(img, Tensor):
+        return img if _is_grey(img) else _turn_hue(img, hue_factor)
+    if len(_checked(img).getbands()) == 1:
+        return img
+    hue, *others = img.convert("HSV").split()
+    table = [(level + int(hue_factor * 255)) % 256 for level in range(256)]
+    return Image.merge("HSV", [hue.point(table), *others]).convert(img.mode)
 
 
-def _in_colour(img: Picture, change: Callable[[Image.Image], Image.Image]) -> Picture:
-    if not isinstance(img, Tensor):
-        return change(_checked(img))
-    if img.dtype != np.uint8:
-        raise TypeError("colours are changed while they are bytes. Put this transform before ToTensor or ToDtype.")
-    return pil_to_tensor(change(to_pil_image(img))).to(img.device)
+def _turn_hue(img: Tensor, turns: float) -> Tensor:
+    """Each pixel keeps its highest and its lowest value. Hues are in sixths of a turn from red."""
+    values = _in_floats(img)
+    (red, green, blue), high = values.unbind(-3), values.amax(-3)
+    spread = high - values.amin(-3)
+    divisor = where(spread > 0, spread, 1)
+    hue = where(high == green, 2 + (blue - red) / divisor, 4 + (red - green) / divisor)
+    hue = where(high == red, (green - blue) / divisor, hue) + 6 * turns
+    distances = stack([((hue - own + 3) % 6 - 3).abs() for own in (0, 2, 4)], -3)  # from red, green and blue
+    turned = high.unsqueeze(-3) - spread.unsqueeze(-3) * (distances - 1).clamp(0, 1)
+    return (turned if img.is_floating_point() else turned.round()).to(img.dtype)
+
+
+def _blend(img: Tensor, other: Tensor | float, factor: float) -> Tensor:
+    white = 1 if img.is_floating_point() else np.iinfo(img.dtype).max
+    return (factor * _in_floats(img) + (1.0 - factor) * other).clamp(0, white).to(img.dtype)
+
+
+def _grey(img: Tensor) -> Tensor:
+    if _is_grey(img):
+        return img
+    red, green, blue = _in_floats(img).split(1, -3)
+    return (0.2989 * red + 0.587 * green + 0.114 * blue).to(img.dtype)
+
+
+def _is_grey(img: Tensor) -> bool:
+    if img.ndim < 3 or img.shape[-3] not in (1, 3):
+        raise ValueError(f"colours are changed in a tensor (..., C, H, W) with 1 or 3 channels, not {img.shape}.")
+    return img.shape[-3] == 1
+
+
+def _in_floats(img: Tensor) -> Tensor:
+    return img if img.is_floating_point() else img.float()
 
 
 # Geometry
@@ -156,7 +191,11 @@ def pad(img: Picture, padding: Size, fill: Fill = 0, padding_mode: str = "consta
     else:
         widths = [(0, 0)] * (planes.ndim - 2) + [(top, bottom), (left, right)]
         padded = np.pad(planes, widths, padding_mode)  # type: ignore[call-overload]
-    return Tensor(padded).to(img.device) if isinstance(img, Tensor) else to_pil_image(Tensor(padded), img.mode)
+    if isinstance(img, Tensor):
+        return Tensor(padded).to(img.device)
+    result = img.crop((-left, -top, W + right, H + bottom))  # which keeps the mode and the palette
+    result.frombytes(Image.fromarray(padded[0] if len(padded) == 1 else padded.transpose(1, 2, 0)).tobytes())
+    return result
 
 
 def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
@@ -189,8 +228,13 @@ def resize(
     if isinstance(img, Tensor) and _filter(interpolation) == Image.Resampling.NEAREST:
         # For tensors, torchvision goes by a pixel's corner, where Pillow goes by its centre.
         return interpolate(img.reshape(-1, 1, H, W), (height, width)).reshape(*img.shape[:-2], height, width)
-    if not antialias and isinstance(img, Tensor) and (height < H or width < W):
-        raise ValueError("an image is always smoothed as it shrinks, so leave out antialias=False.")
+    if not antialias and isinstance(img, Tensor):
+        # Without smoothing, PyTorch's cubic is not Pillow's, even where the image grows.
+        if _filter(interpolation) != Image.Resampling.BILINEAR:
+            raise ValueError("antialias=False works with bilinear and nearest interpolation only, so leave it out.")
+        resized = interpolate(_in_floats(img).reshape(-1, 1, H, W), (height, width), mode="bilinear")
+        resized = resized if img.is_floating_point() else resized.round()
+        return resized.to(img.dtype).reshape(*img.shape[:-2], height, width)
     return _by_pillow(img, 0, lambda image, _: image.resize((width, height), _filter(interpolation)))
 
 
@@ -244,8 +288,8 @@ def _by_pillow(img: Picture, fill: Fill, change: Callable[[Image.Image, Any], Im
         )
     planes = img.cpu().numpy().reshape(-1, *height_and_width(img)).astype(np.float32)
     changed = np.array([change(Image.fromarray(plane), colour[i % channels]) for i, plane in enumerate(planes)])
-    if img.dtype == np.uint8:
-        changed = changed.round().clip(0, 255)
+    if img.dtype.kind in "iu":
+        changed = changed.round().clip(np.iinfo(img.dtype).min, np.iinfo(img.dtype).max)
     return Tensor(changed.reshape(*img.shape[:-2], *changed.shape[1:]).astype(img.dtype)).to(img.device)
 
 
