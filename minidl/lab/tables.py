@@ -9,10 +9,18 @@ from minidl.explain.table import printable
 from minidl.lab.results import Comparison
 from minidl.lab.runs import COLUMNS
 
+# pdfLaTeX has Greek letters in formulas only, and none that look like Latin ones.
+_SMALL_GREEK = r"""\alpha \beta \gamma \delta \varepsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu \xi o \pi \rho
+    \varsigma \sigma \tau \upsilon \varphi \chi \psi \omega \epsilon \phi"""
+_CAPITAL_GREEK = r"A B \Gamma \Delta E Z H \Theta I K \Lambda M N \Xi O \Pi P \Sigma T \Upsilon \Phi X \Psi \Omega"
+_GREEK = zip(
+    "αβγδεζηθικλμνξοπρςστυφχψωϵϕΑΒΓΔΕΖΗΘΙΚΛΜΝΞΟΠΡΣΤΥΦΧΨΩ", f"{_SMALL_GREEK} {_CAPITAL_GREEK}".split(), strict=True
+)
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+    | {letter: f"${name}$" for letter, name in _GREEK}
 )
 
 
@@ -36,8 +44,9 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    """A `tabular` that needs no package."""
+    """A `tabular` that needs no package, set small enough for the usual columns to fit the text of an `article`."""
     table = comparison.table()
     head, *body = (" & ".join(printable(cell).translate(_LATEX) for cell in row) + r" \\" for row in table)
     begin = rf"\begin{{tabular}}{{{''.join('l' if name in ('model', 'norm') else 'r' for name in table[0])}}}"
-    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    small = r"{\footnotesize\setlength{\tabcolsep}{3pt}%"
+    return "\n".join([small, begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}}", ""])
