@@ -1,4 +1,4 @@
-"""What differs between operating systems: replacing a file that another program holds, and quoting a command."""
+"""What differs between operating systems: replacing a file safely, showing its name, and quoting a command."""
 
 import contextlib
 import errno
@@ -90,6 +90,11 @@ def unless_held(path: Path) -> Iterator[None]:
         yield
     except PermissionError:
         warnings.warn(f"could not update {path}. If it is open, close it in the other program.", stacklevel=3)
+
+
+def readable(name: str) -> str:
+    """A file's name with its bytes that are not UTF-8 read as Latin-1. Python's stand-ins for them cannot be drawn."""
+    return name.translate({0xDC00 + byte: byte for byte in range(128, 256)})
 
 
 def command_line(words: Sequence[str]) -> str:

@@ -16,8 +16,7 @@ import numpy as np
 from minidl.cli.options import add_run
 from minidl.data import read_image
 from minidl.data.files import File
-from minidl.training import load_classifier
-from minidl.training.batches import Inputs
+from minidl.training import Classifier, load_classifier
 from minidl.training.drawings import read_drawing
 from minidl.training.input_sheet import MOST_INPUTS, Seen, plot_inputs
 
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             if args.drawing:
                 image = read_drawing(File.on_disk(Path(path).expanduser()), inputs)
             else:
-                image = _read_whole(path, inputs, args.invert)
+                image = _read_whole(path, classifier, args.invert)
         except (ValueError, OSError) as error:  # one bad file does not cost the others their answers
             print(f"minidl: error: {error}", file=sys.stderr)
             status = 1
@@ -71,10 +70,10 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _read_whole(path: str, inputs: Inputs, invert: bool) -> np.ndarray:
-    image = read_image(path, inputs.shape)
+def _read_whole(path: str, classifier: Classifier, invert: bool) -> np.ndarray:
+    image = read_image(path, classifier.inputs.shape, classifier.white)
     image = 255 - image if invert else image
-    if np.mean(inputs.mean) < _DARK and _border(image).mean() / 255 > _LIGHT:
+    if np.mean(classifier.inputs.mean) < _DARK and _border(image).mean() / 255 > _LIGHT:
         remedy = f"Try {'it without ' if invert else ''}--invert, or --drawing if it is handwriting."
         warnings.warn(f"{path} reaches the model on a light ground, but it learned dark ones. {remedy}", stacklevel=1)
     return image

@@ -3,13 +3,17 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePath
+
+import numpy as np
 
 from minidl.data import cifar, downloads, folders, idx, images, npz, table
 from minidl.data.doubts import note_doubts
-from minidl.data.files import DataError, File, check_size, is_archive, list_archive, list_folder, warn
-from minidl.data.splits import Found, ImageData, Split, hold_out
+from minidl.data.files import DataError, File, announce, check_size, is_archive, list_archive, list_folder, warn
+from minidl.data.splits import Found, ImageData, Split, first_copies, hold_out, pixel_by_pixel, runs_pixel_by_pixel
 
 _SAMPLE = Path(__file__).parent / "fashion-mnist-sample"
 FASHION_CLASSES = (
@@ -18,6 +22,8 @@ FASHION_CLASSES = (
 )
 _FASHION_LABELS_SHA256 = "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7"  # of the 60,000, as bytes
 _FORMATS = "IDX files, CIFAR batches, an .npz file, CSV tables, a folder of images a class, or an archive of these"
+
+_ReadImages = Callable[[PurePath, list[File]], Found]
 
 
 class _NoDataError(DataError):
@@ -34,14 +40,38 @@ def load(name_or_path: str | os.PathLike[str] = "sample", *, size: int | tuple[i
     The result has `.train` and `.test`, each with `.images` (uint8, NCHW) and `.labels` (int64), and `.classes`.
     If the data has no test split, a tenth of each class is held out, with a warning.
     """
+    return next(readings(name_or_path, size))
+
+
+def readings(
+    name_or_path: str | os.PathLike[str], size: int | tuple[int, int] | None, white: int = 255
+) -> Iterator[ImageData]:
+    """What `load` gives, and then what it gave before it knew of pixel order and copies, which stored runs ask for.
+
+    `white` is as for `read_image`.
+    """
     height_and_width = _check_size_argument(size)
-    path, (train, test, classes) = _find(name_or_path, height_and_width)
-    classes = classes or _default_classes(path, train, test)
+    path, found = _find(name_or_path, partial(folders.read, size=height_and_width, white=white))
+    train, test = found.train, found.test
+    if is_reordered := found.is_flat and runs_pixel_by_pixel(train.images):
+        announce(f"The colours in {path} run R, G, B pixel by pixel, and are read so")
+        train = replace(train, images=pixel_by_pixel(train.images))
+        test = test and replace(test, images=pixel_by_pixel(test.images))
     if test is None:
-        train, test = hold_out(train, path)
+        train, test = hold_out(train, path, first_copies(train.images))
         warn(f"{path} has no test split, so {len(test)} of its {len(train) + len(test)} images are held out as one.")
-    if height_and_width:
-        train, test = (_resize(path, split, height_and_width) for split in (train, test))
+    note_doubts(data := _joined(path, train, test, found, height_and_width), path)
+    yield data
+    if found.test is None:
+        yield _joined(path, *hold_out(found.train, path, np.arange(len(found.train))), found, height_and_width)
+    elif is_reordered:
+        yield _joined(path, found.train, found.test, found, height_and_width)
+
+
+def _joined(path: Path, train: Split, test: Split, found: Found, size: tuple[int, int] | None) -> ImageData:
+    classes = found.classes or _default_classes(path, found.train, found.test)
+    if size:
+        train, test = (_resize(path, split, size) for split in (train, test))
     if train.images.shape[1:] != test.images.shape[1:]:
         raise DataError(
             f"{path}: training images have shape {train.images.shape[1:]} but test images {test.images.shape[1:]}. "
@@ -49,8 +79,7 @@ def load(name_or_path: str | os.PathLike[str] = "sample", *, size: int | tuple[i
         )
     if (highest := max(train.labels.max(), test.labels.max())) >= len(classes):
         raise DataError(f"{path} has the label {highest} but only {len(classes)} class names. Copy the data again.")
-    note_doubts(data := ImageData(train, test, classes), path)
-    return data
+    return ImageData(train, test, classes, found.white)
 
 
 def _check_size_argument(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
@@ -62,18 +91,18 @@ def _check_size_argument(size: int | tuple[int, int] | None) -> tuple[int, int] 
     raise ValueError(f"size must be a positive number of pixels or (height, width), not {size!r}.")
 
 
-def _find(name_or_path: str | os.PathLike[str], size: tuple[int, int] | None) -> tuple[Path, Found]:
+def _find(name_or_path: str | os.PathLike[str], read_images: _ReadImages) -> tuple[Path, Found]:
     """A folder that holds data goes before a download of the same name."""
     path = Path(name_or_path).expanduser()
     if name_or_path == "sample":
         if path.is_dir():
             warn("'sample' means the bundled sample. For the folder of that name, write ./sample.")
-        return _SAMPLE, _read_path(_SAMPLE, size)
+        return _SAMPLE, _read_path(_SAMPLE, read_images)
     spelling = re.sub("[-_ ]", "", name_or_path.lower()) if isinstance(name_or_path, str) else None
     name = next((name for name in downloads.SOURCES if name.replace("-", "") == spelling), None)
     if name_or_path != "" and path.exists():
         try:
-            return path, _read_path(path, size)
+            return path, _read_path(path, read_images)
         except _NoDataError:
             if name is None:
                 raise
@@ -83,29 +112,31 @@ def _find(name_or_path: str | os.PathLike[str], size: tuple[int, int] | None) ->
             f"The names are sample, {', '.join(downloads.SOURCES)}."
         )
     path = downloads.fetch(name)
-    return path, _read_path(path, size)
+    return path, _read_path(path, read_images)
 
 
-def _read_path(path: Path, size: tuple[int, int] | None) -> Found:
+def _read_path(path: Path, read_images: _ReadImages) -> Found:
     if path.is_dir():
-        return _read_tree(path, list_folder(path), size)
+        return _read_tree(path, list_folder(path), read_images)
     file = File.on_disk(path)
     if is_archive(path):
-        return _read_tree(path, list_archive(file), size)
-    if npz.accepts(file):
+        return _read_tree(path, list_archive(file), read_images)
+    if npz.accepts(file) and not npz.is_part(file):
         return npz.read([file])
     if table.accepts(file) or file.name.endswith(".txt"):
         return table.read([file])
-    if not (idx.accepts(file) or cifar.accepts(file)):
+    if not (idx.accepts(file) or cifar.accepts(file) or npz.accepts(file)):
         raise _NoDataError(f"{path} is not a kind of data that minidl reads. Give the path of {_FORMATS}.")
-    # One IDX file or CIFAR batch stands for the set that it belongs to.
+    # One file stands for the set that it belongs to.
     siblings = [File.on_disk(sibling) for sibling in sorted(path.parent.iterdir()) if sibling.is_file()]
+    if npz.accepts(file):
+        return npz.read([other for other in siblings if npz.home(other, siblings) == npz.home(file, siblings)])
     if idx.accepts(file):
         return idx.read([other for other in siblings if idx.accepts(other) and idx.home(other) == idx.home(file)])
     return cifar.read([other for other in siblings if cifar.accepts(other)])
 
 
-def _read_tree(root: PurePath, files: list[File], size: tuple[int, int] | None, *, is_nested: bool = False) -> Found:
+def _read_tree(root: PurePath, files: list[File], read_images: _ReadImages, *, is_nested: bool = False) -> Found:
     """Read the one data set among `files`. Tables and archives count only if nothing more telling is there."""
     files = sorted(files, key=lambda file: file.path.parts)
     idx_sets = {idx.home(file) for file in files if idx.accepts(file)}
@@ -116,10 +147,10 @@ def _read_tree(root: PurePath, files: list[File], size: tuple[int, int] | None, 
     # Their size tells images with a list of labels beside them from a table with plots beside it.
     is_mostly_pictures = sum(file.size for file in pictures) > sum(file.size for file in npz_files + tables)
     if not idx_sets and not cifar_sets and is_mostly_pictures and folders.has_classes(root, pictures):
-        return folders.read(root, pictures, size)
+        return read_images(root, pictures)
 
     # An .npz beside the original files is taken for a converted copy of them.
-    npz_sets = {file.path for file in npz_files if file.path.parent not in idx_sets | cifar_sets}
+    npz_sets = {npz.home(file, npz_files) for file in npz_files if file.path.parent not in idx_sets | cifar_sets}
     archives = [file for file in files if is_archive(file.path) and not is_nested]
     candidates = idx_sets | cifar_sets | npz_sets or {t.path.parent for t in tables} or {a.path for a in archives}
     if len(candidates) > 1:
@@ -135,7 +166,7 @@ def _read_tree(root: PurePath, files: list[File], size: tuple[int, int] | None, 
     if tables:
         return table.read(tables)
     if archives:
-        return _read_tree(archives[0].path, list_archive(archives[0]), size, is_nested=True)
+        return _read_tree(archives[0].path, list_archive(archives[0]), read_images, is_nested=True)
     if pictures:
         raise _NoDataError(f"{root} {folders.NO_CLASSES}")
     raise _NoDataError(f"{root} holds no data that minidl reads. It looked for {_FORMATS}.")

@@ -7,7 +7,7 @@ import numpy as np
 from minidl.data.files import warn
 from minidl.data.splits import ImageData
 
-_DARK = 16  # the most that 12 bits reach, when they are read as 16
+_DARK = 16  # of 255
 
 
 def note_doubts(data: ImageData, source: PurePath) -> None:

@@ -34,7 +34,7 @@ def has_classes(root: PurePath, files: list[File]) -> bool:
     return len({file.path.parent for file in files} - {root}) > 1
 
 
-def read(root: PurePath, files: list[File], size: tuple[int, int] | None) -> Found:
+def read(root: PurePath, files: list[File], size: tuple[int, int] | None, white: int) -> Found:
     """Read the image files below `root`. Labels follow the sorted folder names."""
     if unreadable := [file.path for file in files if not images.is_readable(file)]:
         message = f"Left out {len(unreadable)} image files, such as {unreadable[0]}. {images.EXPORT_ADVICE}"
@@ -53,11 +53,11 @@ def read(root: PurePath, files: list[File], size: tuple[int, int] | None) -> Fou
     if left_out := [file.path for file in files if file.path not in used]:
         warn(f"Left out {len(left_out)} image files outside the two splits' class folders, such as {left_out[0]}.")
 
-    pixels = _decode_all(root, [file for file, _ in labelled], size)
+    pixels, white = _decode_all(root, [file for file, _ in labelled], size, white)
     labels = np.array([label for _, label in labelled], np.int64)
     count = sum(map(len, train.values()))
     return Found(
-        Split(pixels[:count], labels[:count]), Split(pixels[count:], labels[count:]) if test else None, classes
+        Split(pixels[:count], labels[:count]), Split(pixels[count:], labels[count:]) if test else None, classes, white
     )
 
 
@@ -95,7 +95,7 @@ def _unwrap(folders: _Folders) -> _Folders:
     return folders
 
 
-def _decode_all(root: PurePath, files: list[File], size: tuple[int, int] | None) -> np.ndarray:
+def _decode_all(root: PurePath, files: list[File], size: tuple[int, int] | None, white: int) -> tuple[np.ndarray, int]:
     from tqdm import tqdm
 
     def progress(title: str) -> Any:
@@ -118,11 +118,12 @@ def _decode_all(root: PurePath, files: list[File], size: tuple[int, int] | None)
             f"The images in {root} differ in size, so {len(files) - count} were resized to the commonest, "
             f"{commonest[0]} high and {commonest[1]} wide. To choose another, give an image size such as size=64."
         )
+    white = images.white_of((file for file, mode in zip(files, modes, strict=True) if images.is_deep(mode)), white)
     pixels = np.empty((len(files), *shape), np.uint8)
     with progress("Reading images") as each:
         for index, file in enumerate(each):
-            pixels[index] = images.decode(file, shape)
+            pixels[index] = images.decode(file, shape, white)
     # A grey set stays grey when an editor has saved some of it with a palette or as RGBA.
     if shape[0] == 3 and any(is_grey) and all((image == image[0]).all() for image in pixels):
-        return pixels[:, :1].copy()
-    return pixels
+        pixels = pixels[:, :1].copy()
+    return pixels, white

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import io
 import os
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ from minidl.data.files import DataError, File, reading
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 SUFFIXES: tuple[str, ...] = (
     ".png",
@@ -43,21 +46,23 @@ _TURNS = {  # what undoes each EXIF orientation
     8: "ROTATE_90",
 }
 _LIGHT = 200  # a drawing brighter than this would vanish on white
+_DEEP_COLOUR = re.compile(r"RGBA?;16[BLN]")  # the last letter is the order of the bytes
 
 
-def read_image(path: str | os.PathLike[str], shape: tuple[int, ...]) -> np.ndarray:
+def read_image(path: str | os.PathLike[str], shape: tuple[int, ...], white: int = 255) -> np.ndarray:
     """Read an image file of any size and mode as uint8 of `shape`, which is (C, H, W) with C = 1 or 3.
 
     The image is turned upright by its EXIF tag and resized as a whole, without cropping. Transparent parts become
-    white, or black behind a nearly white drawing.
+    white, or black behind a nearly white drawing. A file of 16 bits is scaled by the fewest of 8, 10, 12, 14 or 16 bits
+    that hold both its pixels and `white`. To scale it as a data set was, pass that set's `white`.
     """
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise ValueError(f"shape must be (channels, height, width) with 1 or 3 channels, not {tuple(shape)}.")
-    return decode(File.on_disk(Path(path).expanduser()), shape)
+    return decode(File.on_disk(Path(path).expanduser()), shape, white)
 
 
 def inspect(file: File) -> tuple[str, tuple[int, int]]:
-    """Pillow's mode and the upright (height, width), from the header alone."""
+    """The stored mode and the upright (height, width), from the header alone."""
     from PIL import ExifTags, Image
 
     with reading(file.path):
@@ -68,28 +73,91 @@ def inspect(file: File) -> tuple[str, tuple[int, int]]:
         if image.format == "TIFF":  # whether its size is already turned depends on Pillow's version
             tags = image.getexif()
             width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-    return image.mode, (width, height) if is_sideways else (height, width)
+    return _stored_mode(image), (width, height) if is_sideways else (height, width)
 
 
-def decode(file: File, shape: tuple[int, ...]) -> np.ndarray:
+def decode(file: File, shape: tuple[int, ...], white: int = 255) -> np.ndarray:
     """`read_image` for a file on disk or in an archive."""
+    channels, height, width = shape
+    image = as_shown(file, "L" if channels == 1 else "RGB", lambda: white, 4 * max(height, width))
+    return np.array(np.atleast_3d(np.asarray(image.resize((width, height)))).transpose(2, 0, 1), order="C")
+
+
+def as_shown(file: File, mode: str, white: Callable[[], int], least_side: int | None = None) -> Image:
+    """The upright, opaque picture in Pillow's `mode`. `white` is only called for a file of more than 8 bits."""
     from PIL import Image
 
-    channels, height, width = shape
     with reading(file.path):
-        image = _open(file)
-        image.draft(None, (4 * max(height, width),) * 2)  # a large JPEG decodes much faster at a fraction of its size
-        image.load()  # which turns a TIFF upright, and drops its tag
-        if turn := _TURNS.get(_orientation(image.getexif)):
-            image = image.transpose(Image.Transpose[turn])
-        if image.mode == "F":
+        stored = _open(file)
+        has_more_bits = is_deep(_stored_mode(stored))
+        if least_side:  # a large JPEG decodes much faster at a fraction of its size
+            stored.draft(None, (least_side, least_side))
+        stored.load()  # which turns a TIFF upright, and drops its tag
+        turn = _TURNS.get(_orientation(stored.getexif))
+        if stored.mode == "F":
             raise DataError(f"{file.path} has floating-point pixels of no known range. Save it with 8 or 16 bits.")
-        if image.mode.startswith("I"):  # 16 bits, which convert() would clip instead of scale
-            image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / np.float32(257)).astype(np.uint8))
+        image = _in_8_bits(stored, file, white()) if has_more_bits else stored
+        if turn:
+            image = image.transpose(Image.Transpose[turn])
         if image.has_transparency_data:
             image = _on_background(image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
-    return np.array(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), order="C")
+        return image.convert(mode)
+
+
+def is_deep(mode: str) -> bool:
+    """Whether a mode from `inspect` has more than 8 bits a channel."""
+    return mode.startswith("I") or bool(_DEEP_COLOUR.fullmatch(mode))
+
+
+def white_of(deep_files: Iterable[File], least: int = 255) -> int:
+    """One scale for a whole set, so that a dark image stays darker than the others."""
+    return max([least, *(_white_for(_levels(file)) for file in deep_files)])
+
+
+def _white_for(levels: np.ndarray) -> int:
+    bits = int(levels.max()).bit_length()
+    return 2 ** (bits + bits % 2) - 1
+
+
+def _in_8_bits(image: Image, file: File, least_white: int) -> Image:
+    from PIL import Image
+
+    levels = _levels(file)
+    white = max(least_white, _white_for(levels))
+    if levels.ndim == 3 and white == 2**16 - 1:  # Pillow has kept the high bytes
+        return image
+    scaled = Image.fromarray(np.rint(levels.clip(0) / np.float32(white / 255)).astype(np.uint8))
+    if image.mode == "RGBA":
+        scaled.putalpha(image.getchannel("A"))
+    return scaled
+
+
+def _levels(file: File) -> np.ndarray:
+    """The grey or RGB values of a deep file, with all their bits."""
+    with reading(file.path):
+        image = _open(file)
+        if image.mode.startswith("I"):
+            return np.asarray(image)
+        # Of a colour, Pillow keeps the high byte. Told that the bytes come the other way round, it keeps the low one.
+        stored = _stored_mode(image)
+        order = {"N": sys.byteorder[0].upper()}.get(stored[-1], stored[-1])
+        swapped = stored[:-1] + ("L" if order == "B" else "B")
+        low = _open(file)
+        for index, tile in enumerate(low.tile):
+            arguments = swapped if image.format == "PNG" else (swapped, *_decoder_arguments(low)[1:])
+            low.tile[index] = tuple.__new__(type(tile), (*tile[:3], arguments))  # Pillow 10's tiles have no names
+        return (np.asarray(image).astype(np.uint16) * 256 + np.asarray(low))[..., :3]
+
+
+def _stored_mode(image: ImageFile) -> str:
+    """Pillow's mode, which calls colours of 16 bits plain RGB, or else what its decoder calls them."""
+    decoded = _decoder_arguments(image)[0] if image.format in ("PNG", "TIFF") and image.tile else ""
+    return decoded if _DEEP_COLOUR.fullmatch(decoded) else image.mode
+
+
+def _decoder_arguments(image: ImageFile) -> tuple[Any, ...]:
+    arguments = image.tile[0][3]
+    return arguments if isinstance(arguments, tuple) else (arguments,)
 
 
 def resize(images: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -124,7 +192,7 @@ def _orientation(read_tags: Callable[[], Any]) -> int:
         return 1
 
 
-def _open(file: File) -> Image:
+def _open(file: File) -> ImageFile:
     from PIL import Image
 
     content = file.read()

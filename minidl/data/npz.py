@@ -2,6 +2,8 @@
 
 import io
 import math
+import re
+from pathlib import PurePath
 
 import numpy as np
 
@@ -10,33 +12,58 @@ from minidl.data.splits import Found, Split, make_split
 
 _TRAIN_KEYS = [("x_train", "y_train"), ("train_images", "train_labels"), ("x", "y"), ("images", "labels")]
 _TEST_KEYS = [("x_test", "y_test"), ("test_images", "test_labels")]
+_PART = re.compile(r"(?P<split>train|test)[-_](?P<kind>imgs|images|labels)\.npz$")
 
 
 def accepts(file: File) -> bool:
     return file.name.endswith(".npz")
 
 
-def read(files: list[File]) -> Found:
-    """Read one .npz file."""
-    (file,) = files
-    members = {member.name.removesuffix(".npy"): member for member in list_archive(file)}
+def is_part(file: File) -> bool:
+    """Whether it is named as one array of a set, as Kuzushiji's `k49-train-imgs.npz` is."""
+    return _PART.search(file.name) is not None
 
-    def read_split(spellings: list[tuple[str, str]]) -> Split | None:
+
+def home(file: File, others: list[File]) -> PurePath:
+    """What the files of one set share. Parts belong together if there are labels among them."""
+    if not is_part(file):
+        return file.path
+    pattern = _PART.sub("*.npz", file.name)
+    labels = (other for other in others if other.name.endswith("labels.npz") and other.path.parent == file.path.parent)
+    is_in_set = any(_PART.sub("*.npz", other.name) == pattern for other in labels)
+    return file.path.with_name(pattern) if is_in_set else file.path
+
+
+def read(files: list[File]) -> Found:
+    """Read one .npz file, or the parts of one set."""
+    path, members = files[0].path, {}
+    for file in files:
+        arrays = list_archive(file)
+        if len(arrays) == 1 and (part := _PART.search(file.name)):
+            members[f"{part['split']}_{part['kind'].replace('imgs', 'images')}"] = arrays[0]
+        elif len(files) > 1:
+            raise DataError(f"{file.path} is named as one array of a set, but holds {len(arrays)}. Rename the file.")
+        else:
+            members = {array.name.removesuffix(".npy"): array for array in arrays}
+
+    def read_split(spellings: list[tuple[str, str]]) -> tuple[Split | None, bool]:
+        """And whether its images were rows."""
         for images, labels in spellings:
             if images in members and labels in members:
-                source = f"{file.path} ({images}, {labels})"
-                return make_split(_read_array(members[images]), _read_array(members[labels]), source)
+                pixels, source = _read_array(members[images]), f"{path} ({images}, {labels})"
+                return make_split(pixels, _read_array(members[labels]), source), pixels.ndim == 2
             if images in members or labels in members:
-                raise DataError(f"{file.path} must hold both {images} and {labels}, but it has {sorted(members)}.")
-        return None
+                raise DataError(f"{path} must hold both {images} and {labels}, but it has {sorted(members)}.")
+        return None, False
 
-    train = read_split(_TRAIN_KEYS)
+    train, is_flat = read_split(_TRAIN_KEYS)
     if train is None:
         raise DataError(
-            f"{file.path} holds the arrays {sorted(members)}. "
+            f"{path} holds the arrays {sorted(members)}. "
             "Save it as np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
         )
-    return Found(train, read_split(_TEST_KEYS))
+    test, is_test_flat = read_split(_TEST_KEYS)
+    return Found(train, test, is_flat=is_flat and (test is None or is_test_flat))
 
 
 def _read_array(member: File) -> np.ndarray:

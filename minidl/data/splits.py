@@ -1,5 +1,6 @@
 """What `load` returns, and the checks that arrays pass on their way into it, whatever file they came from."""
 
+import hashlib
 import math
 import unicodedata
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.data.files import DataError, File, warn
+from minidl.data.files import DataError, File
+from minidl.system import readable
 
 MAX_CLASSES = 100_000
 HELD_OUT_FRACTION = 0.1
@@ -34,11 +36,15 @@ class HeldOut(Split):
 
 @dataclass(frozen=True, eq=False)
 class ImageData:
-    """A `train` and a `test` split. Label `i` stands for `classes[i]`."""
+    """A `train` and a `test` split. Label `i` stands for `classes[i]`.
+
+    `white` is the level of the files that became 255, such as 4095 for images of 12 bits.
+    """
 
     train: Split
     test: Split
     classes: list[str]
+    white: int = 255
 
 
 class Found(NamedTuple):
@@ -47,6 +53,8 @@ class Found(NamedTuple):
     train: Split
     test: Split | None = None
     classes: list[str] | None = None
+    white: int = 255
+    is_flat: bool = False  # each image was a row, which does not say in what order its colours come
 
 
 def make_split(images: np.ndarray, labels: np.ndarray, source: PurePath | str) -> Split:
@@ -71,9 +79,24 @@ def make_split(images: np.ndarray, labels: np.ndarray, source: PurePath | str) -
     return Split(np.require(_as_bytes(images, source), requirements=["C", "W"]), labels.astype(np.int64))
 
 
+def runs_pixel_by_pixel(images: np.ndarray) -> bool:
+    """Whether images that were read as three planes are smoother as R, G, B, R, G, B and so on."""
+
+    def roughness(pictures: np.ndarray) -> float:
+        return sum(np.square(np.diff(pictures.astype(np.float32), axis=axis)).mean() for axis in (2, 3))
+
+    sample = images[:: math.ceil(len(images) / 200)]
+    return images.shape[1] == 3 and roughness(pixel_by_pixel(sample)) < 0.9 * roughness(sample)
+
+
+def pixel_by_pixel(images: np.ndarray) -> np.ndarray:
+    N, C, H, W = images.shape
+    return images.reshape(N, H, W, C).transpose(0, 3, 1, 2).copy()
+
+
 def class_name(text: str) -> str:
     """One spelling for names that look alike: a Mac may store an accent apart from its letter."""
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", readable(text))
 
 
 def upright(images: np.ndarray, file: File) -> np.ndarray:
@@ -92,19 +115,32 @@ def flat_image_shape(count: int) -> tuple[int, int, int] | None:
     return None
 
 
-def hold_out(split: Split, source: PurePath) -> tuple[Split, Split]:
-    """Set a tenth of each class aside. The same labels always give the same choice, so `eval` sees `train`'s split."""
+def first_copies(images: np.ndarray) -> np.ndarray:
+    """For each image, the index of the first with the same pixels."""
+    first: dict[bytes, int] = {}
+    indices = [first.setdefault(hashlib.sha256(image.tobytes()).digest(), i) for i, image in enumerate(images)]
+    return np.array(indices) if len(first) > 1 else np.arange(len(images))  # one picture throughout gives nothing away
+
+
+def hold_out(split: Split, source: PurePath, originals: np.ndarray) -> tuple[Split, Split]:
+    """Set a tenth of each class aside. Each image goes with the one that `originals` gives for it.
+
+    The same data always gives the same choice, so `eval` sees `train`'s split.
+    """
     if len(split) < 2:
         raise DataError(f"{source} holds one image, which is too few to train on and to test with.")
     # RandomState's stream is frozen, whereas Generator's may change with NumPy's version.
-    order = np.random.RandomState(0).permutation(len(split))
+    order = np.random.RandomState(0).permutation(np.unique(originals))
     order = order[np.argsort(split.labels[order], kind="stable")]
     held = np.zeros(len(split), dtype=bool)
     for members in np.split(order, np.flatnonzero(np.diff(split.labels[order])) + 1):
         if len(members) > 1:
             held[members[: max(1, round(HELD_OUT_FRACTION * len(members)))]] = True
+    held = held[originals]
     if not held.any():
-        raise DataError(f"{source} has no test split, and no class has a second image to hold out. Add images.")
+        raise DataError(
+            f"{source} has no test split, and no class has a second image to hold out, copies aside. Add images."
+        )
     return Split(split.images[~held], split.labels[~held]), HeldOut(split.images[held], split.labels[held])
 
 
@@ -112,11 +148,6 @@ def _as_nchw(images: np.ndarray, source: PurePath | str) -> np.ndarray:
     if images.size == 0:
         raise DataError(f"{source} holds no images.")
     if images.ndim == 2 and (shape := flat_image_shape(images.shape[1])):
-        if shape[0] == 3 and images.dtype.kind in "uif" and _looks_interleaved(images[:200], shape[1]):
-            warn(
-                f"{source}: the rows seem to run R, G, B pixel by pixel, but are read as all red, all green, all "
-                f"blue, which scrambles them. Save them as an .npz file with the shape (N, {shape[1]}, {shape[2]}, 3)."
-            )
         return images.reshape(-1, *shape)
     if images.ndim == 3:
         return images[:, None]
@@ -130,15 +161,6 @@ def _as_nchw(images: np.ndarray, source: PurePath | str) -> np.ndarray:
         f"{source}: an array of shape {images.shape} is not a set of images. Use (N, H, W), (N, H, W, C) or "
         "(N, C, H, W) with up to 4 channels, or one square image a row."
     )
-
-
-def _looks_interleaved(rows: np.ndarray, side: int) -> bool:
-    """Read in the right order, neighbouring pixels differ less."""
-
-    def roughness(images: np.ndarray) -> float:
-        return sum(np.abs(np.diff(images.astype(np.float32), axis=axis)).mean() for axis in (1, 2))
-
-    return roughness(rows.reshape(-1, side, side, 3)) < 0.9 * roughness(rows.reshape(-1, side, side))
 
 
 def _as_bytes(images: np.ndarray, source: PurePath | str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ _ROW_NUMBER_NAMES = ("", "id", "index", "imageid", "unnamed: 0")
 _PIXEL_NAME = re.compile(r"pixel_?(\d{1,9})")
 _DELIMITERS = ",;\t"
 _ROWS_AT_ONCE = 256
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # a table has too few words to tell more of them apart
 
 _Line = tuple[int, str]  # the line's number, counted from 1, and its text
 
@@ -60,7 +62,7 @@ def read(files: list[File]) -> Found:
                 wanted = "a class of the training table" if are_names else f"a whole number from 0 to {MAX_CLASSES - 1}"
                 raise DataError(f"{path}, line {line_number}: the label {text[:40]!r} is not {wanted}. Mend the row.")
         splits.append(make_split(upright(table.pixels, train_file), np.array(labels), path))
-    return Found(splits[0], splits[1] if len(splits) > 1 else None, classes)
+    return Found(splits[0], splits[1] if len(splits) > 1 else None, classes, is_flat=True)
 
 
 def _choose(files: list[File]) -> tuple[File, File | None]:
@@ -110,15 +112,20 @@ def _read_table(file: File, is_label_last: bool | None = None) -> _Table:
 
 def _lines(file: File) -> Iterator[_Line]:
     """The lines that hold something, without the empty cells that a spreadsheet pads them with."""
-    text = io.TextIOWrapper(io.BytesIO(file.read()), encoding="utf-8-sig")
-    try:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=1):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise DataError(f"{file.path}, line {number}: longer than the limit of {len(line):,} characters.")
-            if line.strip(_DELIMITERS + ' "\n'):
-                yield number, line.rstrip(_DELIMITERS + " \n")
-    except UnicodeDecodeError:
-        raise DataError(f"{file.path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
+    text = io.TextIOWrapper(io.BytesIO(_as_utf8(file)), encoding="utf-8-sig")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=1):
+        if len(line) == MAX_LINE_CHARACTERS:
+            raise DataError(f"{file.path}, line {number}: longer than the limit of {len(line):,} characters.")
+        if line.strip(_DELIMITERS + ' "\n'):
+            yield number, line.rstrip(_DELIMITERS + " \n")
+
+
+def _as_utf8(file: File) -> bytes:
+    from charset_normalizer import from_bytes
+
+    if not (matches := from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=math.inf)):
+        raise DataError(f"{file.path} is not text in a known encoding. In a spreadsheet, save it as 'CSV UTF-8'.")
+    return min(matches, key=lambda match: match.encoding == "cp1252").output()  # which fits nearly any bytes
 
 
 def _read_top(file: File) -> tuple[str, list[str], int, Iterator[_Line]]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from minidl.lab.results import Comparison, gathered
 from minidl.lab.runs import Group, Run
+from minidl.system import readable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -124,7 +125,7 @@ def _panels(titles: list[str], height: float, **shared: bool) -> tuple[Figure, l
     for axes in grid[count:]:
         axes.remove()
     for axes, title in zip(grid[:count], titles, strict=True):
-        axes.set_title(textwrap.fill(title[-150:], 100 // max(columns, 2)), fontsize=10, parse_math=False)
+        axes.set_title(textwrap.fill(readable(title[-150:]), 100 // max(columns, 2)), fontsize=10, parse_math=False)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure, list(grid[:count])
@@ -161,4 +162,4 @@ def _wrapped(name: str) -> str:
     """On two lines at most. Of a long path, the end says the most."""
     longest = 2 * _NAME_WIDTH
     name = name if len(name) <= longest else f"…{name[1 - longest :]}"
-    return "\n".join(textwrap.wrap(name, _NAME_WIDTH, break_on_hyphens=False))
+    return "\n".join(textwrap.wrap(readable(name), _NAME_WIDTH, break_on_hyphens=False))

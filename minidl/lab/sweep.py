@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from minidl.data import ImageData, Split
+from minidl.data.splits import first_copies
 from minidl.lab.fingerprints import data_digest, files_digest, run_key
 from minidl.lab.folder import SweepFolder
 from minidl.lab.results import Comparison
@@ -112,13 +113,14 @@ def compare(
 
 
 def _held_out(data: ImageData, share: float) -> tuple[ImageData, Split | None]:
-    """The data less a share of its training images, and those images. They are the same for every seed."""
+    """The data less a share of its training images, and those, with their copies. They are the same for every seed."""
     if share == 0:
         return data, None
     train = data.train
-    if not 0 < share < 1 or not 0 < (count := round(share * len(train))) < len(train):
-        raise ValueError(f"validation is a share of the {len(train):,} training images, such as 0.1, not {share!r}")
-    held = np.random.RandomState(1).permutation(len(train)) < count
+    originals, original_of = np.unique(first_copies(train.images), return_inverse=True)
+    if not 0 < share < 1 or not 0 < (count := round(share * len(originals))) < len(originals):
+        raise ValueError(f"validation is a share of the {len(originals):,} training images, such as 0.1, not {share!r}")
+    held = (np.random.RandomState(1).permutation(len(originals)) < count)[original_of]
     rest, validation = (Split(train.images[part], train.labels[part]) for part in (~held, held))
     return replace(data, train=rest), validation
 

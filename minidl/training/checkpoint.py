@@ -11,6 +11,7 @@ import numpy as np
 
 from minidl.serialization import check_format, load
 from minidl.specs import parse_spec
+from minidl.system import readable
 from minidl.training.batches import Inputs
 from minidl.training.classifier import Classifier
 from minidl.training.origins import note_edited_sources
@@ -107,7 +108,7 @@ def load_classifier(
     state = read_checkpoint(path)
     with blaming(path):
         settings, inputs = Settings(**state["settings"]), Inputs(**state["inputs"])
-        classes, weights = state["classes"], state["model"]
+        classes, weights = list(map(readable, state["classes"])), state["model"]
     moved = replace(settings, device=device, model=model or settings.model, norm=norm or settings.norm).anchored()
     if changes := settings.changes_in(moved):
         raise ValueError(f"{run} was trained with {', '.join(changes)}. Only the folder of a file may differ.")
@@ -117,6 +118,6 @@ def load_classifier(
     classifier = Classifier.untrained(moved, inputs, classes)
     classifier.model.load_state_dict(weights)
     classifier.model.eval()
-    classifier._origin.update({key: state[key] for key in ("data_fingerprint", "sources") if key in state})
+    classifier._origin.update({key: state[key] for key in ("data_fingerprint", "white", "sources") if key in state})
     note_edited_sources(moved, state.get("sources", {}))
     return classifier

@@ -13,7 +13,7 @@ import numpy as np
 
 from minidl import onnx, serialization
 from minidl.compile import traced
-from minidl.data import Split, load
+from minidl.data import Split
 from minidl.data.splits import HeldOut, class_name
 from minidl.layers import Module
 from minidl.models import build_model
@@ -22,7 +22,7 @@ from minidl.specs import Given
 from minidl.tensor import Tensor
 from minidl.tensor.modes import autocast, no_grad
 from minidl.training.batches import Inputs
-from minidl.training.origins import as_trained
+from minidl.training.origins import as_trained, white_of
 from minidl.training.settings import Settings
 
 _LEAST_BATCH = 64
@@ -42,6 +42,11 @@ class Classifier:
     def untrained(cls, settings: Settings, inputs: Inputs, classes: list[str]) -> "Classifier":
         model = build_model(settings.model, inputs.shape, len(classes), settings._norm_spec)
         return cls(model.to(settings.device, np.promote_types(settings.dtype, np.float32)), inputs, classes, settings)
+
+    @property
+    def white(self) -> int:
+        """For `read_image`, so that a file of more than 8 bits is scaled as the training images were."""
+        return white_of(self._origin)
 
     def scores(self, x: Tensor) -> Tensor:
         """The model's output (N, classes) for scaled images, in whatever mode the model is in."""
@@ -95,12 +100,10 @@ class Classifier:
         if data is None and isinstance(self.settings.data, Given):
             return self.settings.data.value.test
         source, (_, height, width) = data or self.settings.data, self.inputs.shape
-        found = load(source, size=(height, width))
-        if unchanged := as_trained(found, self._origin.get("data_fingerprint")):
-            if data is None:  # whatever its classes are called now
-                return unchanged.test
-            found = unchanged
-        elif "data_fingerprint" in self._origin:
+        found, is_unchanged = as_trained(source, (height, width), self._origin)
+        if is_unchanged and data is None:  # whatever its classes are called now
+            return found.test
+        if not is_unchanged and "data_fingerprint" in self._origin:
             self._guard_against_training_images(source, isinstance(found.test, HeldOut))
         label_of = {class_name(name): label for label, name in enumerate(self.classes)}
         if set(found.classes) <= set(label_of):

@@ -1,14 +1,17 @@
 """What a model was trained from, so that `eval` and `--resume` notice data or source files that have changed."""
 
+import itertools
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from minidl.data import ImageData
+from minidl.data.discovery import readings
 from minidl.specs import parse_spec
 from minidl.training.settings import Settings
 
@@ -28,13 +31,21 @@ def fingerprint(data: ImageData) -> int:
     return checksum
 
 
-def as_trained(data: ImageData, wanted: int | None) -> ImageData | None:
-    """`data` as the run with this fingerprint saw it, or None if it is other data."""
-    for read in _READINGS:
-        train, test = (replace(split, images=read(split.images)) for split in (data.train, data.test))
-        if fingerprint(seen := replace(data, train=train, test=test)) == wanted:
-            return seen
-    return None
+def white_of(origin: Mapping[str, Any]) -> int:
+    """The `white` of a run's data. Runs that do not say took all deep images for 16 bits."""
+    return origin.get("white", 2**16 - 1)
+
+
+def as_trained(source: str, size: int | tuple[int, int] | None, origin: Mapping[str, Any]) -> tuple[ImageData, bool]:
+    """The data as the run of this `origin` saw it, and True; or, if it is other data, as it reads today, and False."""
+    found = readings(source, size, white_of(origin))
+    today = next(found)
+    for data in itertools.chain([today], found):
+        for read in _READINGS:
+            train, test = (replace(split, images=read(split.images)) for split in (data.train, data.test))
+            if fingerprint(seen := replace(data, train=train, test=test)) == origin.get("data_fingerprint"):
+                return seen, True
+    return today, False
 
 
 def source_checksums(settings: Settings) -> dict[str, int]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minidl.data import Split
+from minidl.system import readable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,12 +29,12 @@ def _figure(width: float, height: float, title: str) -> Figure:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(width, height), layout="constrained")
-    figure.suptitle(textwrap.fill(title, int(10 * width)), parse_math=False)
+    figure.suptitle(textwrap.fill(readable(title), int(10 * width)), parse_math=False)
     return figure
 
 
 def _short(name: str) -> str:
-    return name if len(name) <= 20 else f"{name[:12]}…{name[-7:]}"
+    return readable(name if len(name) <= 20 else f"{name[:12]}…{name[-7:]}")
 
 
 def averaged(losses: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,6 @@ from minidl.ops.distributed import Communicator
 from minidl.serialization import save
 from minidl.system import remove_drafts, remove_file, replace_file, unless_held
 from minidl.training import checkpoint, plots
-from minidl.training.batches import load_data
 from minidl.training.checkpoint import CHECKPOINT, FORMAT_VERSION
 from minidl.training.origins import as_trained
 from minidl.training.parallel import gather, is_first
@@ -117,7 +116,8 @@ class RunFolder(contextlib.ExitStack):
 
     def _data_to_go_on_with(self, settings: Settings, folder: Path) -> ImageData:
         with checkpoint.blaming(folder / CHECKPOINT):
-            if data := as_trained(load_data(settings), self._state["data_fingerprint"]):
+            data, is_unchanged = as_trained(settings.data, settings.image_size, self._state)
+            if is_unchanged:
                 return data
             raise ValueError(
                 f"cannot resume: {settings.data} is not the data that {folder} was trained on "

@@ -78,7 +78,9 @@ class Trainer:
 
         manual_seed(settings.seed)
         self.classifier = Classifier.untrained(settings, self.batches.inputs, self.data.classes)
-        self.classifier._origin.update(data_fingerprint=fingerprint(self.data), sources=source_checksums(settings))
+        self.classifier._origin.update(
+            data_fingerprint=fingerprint(self.data), white=self.data.white, sources=source_checksums(settings)
+        )
         self.model = self.classifier.model
         if settings.weights:
             self.classifier.load_weights(settings.weights)

@@ -1,8 +1,9 @@
 """Data sets in torchvision's folders. A sample is a Pillow image and its label, each passed through its transform."""
 
-import io
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from PIL import Image
 
 from minidl.data import Dataset, cifar, downloads, idx, images
 from minidl.data.discovery import FASHION_CLASSES
-from minidl.data.files import File, is_litter, list_archive, list_folder, reading
+from minidl.data.files import DataError, File, is_litter, list_archive, list_folder
 from minidl.tensor import Tensor
 
 __all__ = ["CIFAR10", "CIFAR100", "MNIST", "FakeData", "FashionMNIST", "ImageFolder"]
@@ -145,17 +146,11 @@ class CIFAR100(CIFAR10):
     _places = ("cifar-100-python", "cifar-100-binary", "cifar-100-python.tar.gz", "cifar-100-binary.tar.gz")
 
 
-def _open_as_rgb(path: str) -> Image.Image:
-    with reading(path), open(path, "rb", buffering=0) as file:
-        image = Image.open(io.BytesIO(file.read()))  # one read, where Pillow would make many small ones
-        image.load()
-        return image if image.mode == "RGB" else image.convert("RGB")
-
-
 class ImageFolder(_Images):
     """The images below `root/CLASS`, each read when it is asked for. Labels follow the sorted names of the folders.
 
-    `samples` lists each path with its label. `loader` reads a path, and `is_valid_file` picks the paths.
+    `samples` lists each path with its label. `is_valid_file` picks the paths, and `loader` reads one, by default as
+    `minidl.data.load` does, in RGB.
     """
 
     def __init__(
@@ -163,12 +158,12 @@ class ImageFolder(_Images):
         root: _Root,
         transform: _Transform = None,
         target_transform: _Transform = None,
-        loader: Callable[[str], Any] = _open_as_rgb,
+        loader: Callable[[str], Any] | None = None,
         is_valid_file: Callable[[str], bool] | None = None,
         allow_empty: bool = False,
     ) -> None:
         super().__init__(root, transform, target_transform)
-        self.loader = loader
+        self.loader = loader or self._open_as_rgb
         self.classes = sorted(each.name for each in os.scandir(self.root) if each.is_dir() and not is_litter(each.name))
         if not self.classes:
             raise FileNotFoundError(f"{self.root} has no class folders. Arrange the images as CLASS/image.png.")
@@ -187,6 +182,18 @@ class ImageFolder(_Images):
     def __getitem__(self, index: Any) -> tuple[Any, Any]:
         path, label = self.samples[index]
         return self._transformed(self.loader(path), label)
+
+    def _open_as_rgb(self, path: str) -> Image.Image:
+        return images.as_shown(File.on_disk(Path(path)), "RGB", lambda: self._white)
+
+    @cached_property
+    def _white(self) -> int:
+        white = 255
+        for path, _ in self.samples:
+            with suppress(DataError):  # a damaged file is reported when it is asked for
+                if images.is_deep(images.inspect(file := File.on_disk(Path(path)))[0]):
+                    white = images.white_of([file], white)
+        return white
 
 
 class FakeData(_Images):

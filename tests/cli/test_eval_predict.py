@@ -1,14 +1,16 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from minidl.training import plots
-from tests.data.forms import write_idx
+import minidl
+from minidl.training import load_classifier, plots
+from tests.data.forms import tinted_clothes, write_idx
 from tests.training.jobs import ENVIRONMENT, MINIDL, stripes
 
 # Sorted, as folders are. Windows allows neither a backslash nor an angle bracket in a name.
@@ -105,6 +107,57 @@ def test_a_run_that_learned_emnist_sideways_goes_on_seeing_it_so(cli, no_curves)
         path.rename(path.with_name(f"emnist-digits-{path.name}"))
     assert cli("eval", "run") == before
     assert "already finished" in cli("train", "--resume", "--out", "run")
+
+
+def test_a_run_that_learned_scrambled_colours_and_a_leaky_split_keeps_both(cli, no_curves):
+    rows = tinted_clothes().train.images.transpose(0, 2, 3, 1).reshape(30, -1)[np.arange(51) % 30]
+    labels, scrambled = np.repeat([0, 1, 2], [30, 20, 1]), rows.reshape(51, 3, 28, 28)
+    held = np.isin(np.arange(51), [10, 11, 29, 32, 45])  # what both releases chose for these labels
+    np.savez("data.npz", x=scrambled[~held], y=labels[~held], x_test=scrambled[held], y_test=labels[held])
+    cli("train", "--data", "data.npz", "--model", "mlp", "--epochs", 1, "--out", "run")
+    np.savez("data.npz", x=rows, y=labels)
+    with pytest.warns(UserWarning):
+        np.testing.assert_array_equal(load_classifier("run").test_split().images, scrambled[held])
+    assert "already finished" in cli("train", "--resume", "--out", "run")
+
+
+def write_deep_folders(scale):
+    write_folders(Path("images"))
+    for path in Path("images").rglob("*.png"):
+        scale(np.asarray(Image.open(path))).save(path)
+
+
+def test_predict_scales_a_dark_file_of_12_bits_as_the_training_images_were(cli, no_curves):
+    write_deep_folders(lambda pixels: Image.fromarray(pixels * np.uint16(16)))
+    cli("train", "--data", "images", "--model", "mlp", "--epochs", 1, "--out", "run")
+    answers = set()
+    for dark in (np.eye(6, dtype=np.uint8) * 9, np.eye(6, dtype=np.uint16) * 9 * 16):
+        Image.fromarray(dark).save("dark.png")
+        answers.add(cli("predict", "run", "dark.png", "--top", 3))
+    assert len(answers) == 1
+
+
+def test_a_run_that_took_12_bits_for_16_goes_on_doing_so(cli, no_curves):
+    write_deep_folders(lambda pixels: Image.fromarray(pixels // 16))
+    cli("train", "--data", "images", "--model", "mlp", "--epochs", 1, "--out", "run")
+    state = minidl.load("run/checkpoint.safetensors")
+    del state["white"]
+    minidl.save(state, "run/checkpoint.safetensors")
+    commands = [["eval", "run"], ["predict", "run", f"images/test/{NAMES[0]}/0.png"]]
+    before = [cli(*command) for command in commands]
+    write_deep_folders(lambda pixels: Image.fromarray(pixels // 16 * np.uint16(257)))
+    assert [cli(*command) for command in commands] == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
+def test_names_in_latin_1_are_drawn(cli):
+    name = os.fsdecode(b"caf\xe9")
+    write_folders(Path(name), ["a", "b", name])
+    cli("train", "--data", name, "--model", "mlp", "--epochs", 1, "--out", "run")
+    assert table(cli("eval", "run"))[2][:2] == ["café", "4"]
+    shutil.copy(f"{name}/test/a/0.png", f"{name}.png")
+    cli("predict", "run", f"{name}.png", "--plot", "run/seen.png")
+    assert len(list(Path("run").glob("*.png"))) == 4
 
 
 def test_predict_expands_a_pattern_that_the_shell_left(cli, trained):

@@ -8,7 +8,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from minidl.data import ImageData, Split
+from minidl.data import ImageData, Split, load
 
 CLASSES = [str(label) for label in range(10)]
 
@@ -24,6 +24,13 @@ def make_data(shape):
 
 
 GREY, COLOUR = make_data((1, 28, 28)), make_data((3, 32, 32))
+
+
+def tinted_clothes():
+    """Colour images that are smooth, as real ones are: 30 to train on and 10 to test with, of two classes."""
+    tints = np.random.default_rng(0).uniform(0.3, 1, (40, 3, 1, 1))
+    images, labels = (load().test.images[:40] * tints).astype(np.uint8), np.arange(40) % 2
+    return ImageData(Split(images[:30], labels[:30]), Split(images[30:], labels[30:]), ["0", "1"])
 
 
 def assert_same(found, expected):

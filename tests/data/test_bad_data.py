@@ -159,6 +159,7 @@ BAD_ARRAYS = {
     "half a test split": ({"x_test": np.zeros((2, 5, 5))}, "both x_test and y_test"),
     "splits of two sizes": ({"x_test": np.zeros((1, 6, 6)), "y_test": [0]}, "test images (1, 6, 6)"),
     "nothing to hold out": ({}, "no class has a second image"),
+    "only copies to hold out": ({"x": np.eye(4)[[0, 0, 1, 1]], "y": [0, 0, 1, 1]}, "copies aside"),
 }
 
 
@@ -187,8 +188,8 @@ def test_a_bad_row_is_found_by_its_line(row, message, tmp_path):
     assert message in refusal(put(tmp_path / "data.csv", f"0,9,9,9,9\n\n{row}\n1,8,8,8,8\n".encode()))
 
 
-def test_a_table_in_another_encoding_is_refused_with_the_remedy(tmp_path):
-    assert "CSV UTF-8" in refusal(put(tmp_path / "data.csv", "0,1,2,3,4\n".encode("utf-16")))
+def test_a_table_in_an_unknown_encoding_is_refused_with_the_remedy(tmp_path):
+    assert "CSV UTF-8" in refusal(put(tmp_path / "data.csv", "＝,1,2,3,4\n".encode("shift_jis")))
 
 
 @pytest.mark.parametrize("name", [LABELS, "t10k-images-idx3-ubyte", "data_batch_2.bin"])

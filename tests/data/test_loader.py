@@ -37,7 +37,10 @@ def test_batches_match_pytorch(batch_size, drop_last):
 
     def batches(loader, tensor_dataset, make):
         samples = [
-            (make([n, 0.5]), {"array": np.full((2, 3), n, np.uint8), "pair": Pair(n / 3, np.float32(n)), "odd": n % 2 > 0})
+            (
+                make([n, 0.5]),
+                {"array": np.full((2, 3), n, np.uint8), "pair": Pair(n / 3, np.float32(n)), "odd": n % 2 > 0},
+            )
             for n in range(7)
         ]
         datasets = (samples, tensor_dataset(make(np.arange(14.0).reshape(7, 2)), make(np.arange(7))))

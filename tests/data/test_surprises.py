@@ -3,6 +3,7 @@
 import struct
 import unicodedata
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -36,19 +37,47 @@ def test_a_table_of_zeros_and_ones_is_black_and_white(spell, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["csv", "npz"])
-def test_colours_that_run_pixel_by_pixel_are_noted(form, tmp_path):
-    ramps = np.add.outer(np.arange(28), np.arange(28))[None, :, :, None] * np.random.default_rng(0).integers(
-        5, size=(8, 1, 1, 3)
-    )
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["by plane", "by pixel"])
+def test_flat_colours_give_the_right_pictures_in_either_order(axes, form, tmp_path):
+    data = forms.tinted_clothes()
+    stored = ImageData(*(Split(s.images.transpose(axes), s.labels) for s in (data.train, data.test)), [])
+    write = forms.write_csv if form == "csv" else partial(forms.write_npz, images=lambda x: x.reshape(len(x), -1))
+    assert_same(load(write(tmp_path, stored)), data)
 
-    def write(images):
-        np.savez(tmp_path / "t.npz", x=images.reshape(8, -1), y=[0, 1] * 4)
-        write_table(tmp_path / "t.csv", [0, 1] * 4, images.reshape(8, -1))
-        return tmp_path / f"t.{form}"
 
-    assert load(write(ramps.transpose(0, 3, 1, 2))).train.images.shape[1:] == (3, 28, 28)
-    with pytest.warns(UserWarning, match=r"pixel by pixel.*\(N, 28, 28, 3\)"):
-        load(write(ramps))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("names", [["café", "zèbre"], ["œuf", "€"]])
+def test_a_table_is_read_as_excel_saves_it(names, encoding, tmp_path):
+    for name in ("train.csv", "test.csv"):
+        put(tmp_path / name, f"{names[0]};0;99;0;0\r\n{names[1]};0;0;0;200\r\n".encode(encoding))
+    data = load(tmp_path)
+    assert data.classes == names and data.test.images.ravel().tolist() == [0, 99, 0, 0, 0, 0, 0, 200]
+
+
+def test_kuzushijis_four_files_are_one_set(tmp_path):
+    def write(prefix):
+        for name, split in (("train", GREY.train), ("test", GREY.test)):
+            np.savez_compressed(tmp_path / f"{prefix}-{name}-imgs.npz", split.images[:, 0])
+            np.savez_compressed(tmp_path / f"{prefix}-{name}-labels.npz", split.labels.astype(np.uint8))
+
+    write("k49")
+    put(tmp_path / "k49_classmap.csv", "index,codepoint,char\n0,U+3042,あ\n".encode())
+    assert_same(load(tmp_path), GREY)
+    write("kmnist")
+    assert_same(load(tmp_path / "k49-test-imgs.npz"), GREY)
+    with pytest.raises(ValueError, match=r"several data sets.*k49-\*.*kmnist-\*"):
+        load(tmp_path)
+    (tmp_path / "k49-test-labels.npz").unlink()
+    with pytest.raises(ValueError, match="both test_images and test_labels"):
+        load(tmp_path / "k49-train-imgs.npz")
+
+
+def test_copies_stay_on_one_side_of_a_held_out_split(tmp_path):
+    pictures = np.random.default_rng(0).integers(256, size=(100, 4, 4), dtype=np.uint8)
+    np.savez(tmp_path / "twice.npz", x=np.tile(pictures, (2, 1, 1)), y=np.arange(200) % 2)
+    data = load(tmp_path / "twice.npz")
+    assert (len(data.train), np.bincount(data.test.labels).tolist()) == (180, [10, 10])
+    assert not set(map(bytes, data.train.images)) & set(map(bytes, data.test.images))
 
 
 def test_emnist_is_turned_upright(tmp_path):
@@ -129,7 +158,6 @@ def test_accents_match_however_they_are_stored(tmp_path):
     assert load(tmp_path).classes == ["café", "tea"]
 
 
-@pytest.mark.parametrize("peak", [255, 4095])
-def test_fewer_bits_than_the_file_has_are_noted(peak, tmp_path):
+def test_a_set_that_is_nearly_black_is_noted(tmp_path):
     with pytest.warns(UserWarning, match="nearly black"):
-        load(write_images(tmp_path, "aabb", pixels=np.full((4, 4), peak, np.uint16)))
+        load(write_images(tmp_path, "aabb", pixels=np.full((4, 4), 15, np.uint8)))

@@ -204,6 +204,13 @@ def test_validation_images_are_never_trained_on(tiny):
     assert (run.chance, run.test_images) == (1 / 3, 60)
 
 
+def test_nor_are_their_copies(tiny):
+    data = minidl.data.load("data.npz")
+    twice = minidl.data.Split(data.train.images.repeat(2, 0), data.train.labels.repeat(2))
+    rest, held = sweep._held_out(minidl.data.ImageData(twice, data.test, data.classes), 0.25)
+    assert len(held) == 12 and not set(map(bytes, rest.train.images)) & set(map(bytes, held.images))
+
+
 def test_models_are_an_axis_and_their_weights_can_be_kept(tiny, trained):
     models = [f"vit:depth={depth},width=8,heads=1" for depth in (1, 2)]
     del tiny["model"]

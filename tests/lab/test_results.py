@@ -1,6 +1,9 @@
 import base64
 import csv
 import io
+import shutil
+import subprocess
+import unicodedata
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -8,7 +11,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from minidl.lab import tables
+from minidl.lab import plots, tables
 from minidl.lab.folder import SweepFolder
 from minidl.lab.pairing import paired
 from minidl.lab.results import Comparison
@@ -130,6 +133,22 @@ def test_names_stay_text_in_the_tables():
     assert r"| \[a\_b\|\\input{c}\&\$ | 4 | 0.1 | 60.00 ±" in tables.as_markdown(odd)
 
 
+def test_latex_takes_greek_names_and_a_default_table_fits_an_article(tmp_path):
+    def latex(*norms):
+        seeds = list(enumerate([0.888, 0.895, 0.894]))
+        return tables.as_latex(of([run(norm, *each, lr=0.003, parameters=421738) for norm in norms for each in seeds]))
+
+    assert r"$\sigma$Norm-$\Lambda$$\omega$ &" in latex("σNorm-Λω")
+    if not shutil.which("pdflatex"):
+        pytest.skip("there is no pdflatex on the PATH")
+    greek = [letter for letter in map(chr, range(ord("Α"), ord("ω") + 1)) if letter.isalpha()]
+    plain = [letter for letter in greek if unicodedata.normalize("NFD", letter) == letter]
+    body = rf"\noindent{latex('batch', 'group')}\par\noindent{latex(*plain[:25])}\par\noindent{latex(*plain[25:])}"
+    (tmp_path / "page.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}", "utf-8")
+    log = subprocess.check_output(["pdflatex", "-halt-on-error", "page.tex"], cwd=tmp_path, stdin=subprocess.DEVNULL)
+    assert b"Overfull" not in log
+
+
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
@@ -142,6 +161,12 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.texts.append(data)
+
+
+def test_a_file_name_that_is_not_utf8_is_drawn():
+    figure = plots.by_seed(comparison({"caf\udce9": [0.5]}), "test_accuracy", "accuracy", 100)
+    figure.savefig(io.BytesIO(), format="svg")
+    assert figure.axes[0].get_yticklabels()[0].get_text() == "café"
 
 
 def test_names_stay_text_in_the_page_and_its_figures(tmp_path):
