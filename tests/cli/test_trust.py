@@ -89,7 +89,7 @@ def test_naming_the_file_as_the_error_says_holds_until_it_changes(cli):
 def test_a_run_is_its_trainers_wherever_it_lies_and_no_one_elses(cli, tmp_path, monkeypatch):
     shutil.move("run", "moved")
     Path("net.py").write_text(NET + "# edited")
-    assert load_classifier("moved").classes == ["0", "1", "2"]
+    assert "has been edited" in cli("eval", "moved")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     assert "If you trust it" in cli("eval", "moved", status=1)
 
