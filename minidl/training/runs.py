@@ -13,18 +13,19 @@ from typing import Any
 from minidl.data import ImageData
 from minidl.ops.distributed import Communicator
 from minidl.serialization import save
-from minidl.system import remove_file, replace_file, unless_held
+from minidl.system import remove_drafts, remove_file, replace_file, unless_held
 from minidl.training import checkpoint, plots
-from minidl.training.batches import load_data
 from minidl.training.checkpoint import CHECKPOINT, FORMAT_VERSION
 from minidl.training.origins import as_trained
 from minidl.training.parallel import gather, is_first
 from minidl.training.settings import Settings
 from minidl.training.trainer import Trainer
+from minidl.training.trust import remember_training, require_trust
 
 _RUNS = Path("runs")
 _SETTINGS, _METRICS, _WEIGHTS, _CURVES = "settings.json", "metrics.jsonl", "weights.safetensors", "curves.png"
-_RESULTS = (CHECKPOINT, _WEIGHTS, _METRICS, _CURVES, "confusion.png", "mistakes.png")
+_EVAL_PICTURES = ("confusion.png", "mistakes.png")
+_RESULTS = (CHECKPOINT, _WEIGHTS, _METRICS, _CURVES, *_EVAL_PICTURES)
 
 
 class RunFolder(contextlib.ExitStack):
@@ -54,6 +55,7 @@ class RunFolder(contextlib.ExitStack):
         data = self._data_to_go_on_with(settings, out) if out and self._state else None
         self.trainer = Trainer(replace(settings, weights=None) if self._state else settings, data, comm)
         self.trainer.settings, self.has_checkpoint = settings, bool(self._state)
+        remember_training(settings, self.trainer.classifier._origin)
         self.folder = self._agreed(out or (_new_folder(settings) if is_first(comm) else None))
         if self._state:
             with checkpoint.blaming(self.folder / CHECKPOINT):
@@ -67,9 +69,7 @@ class RunFolder(contextlib.ExitStack):
             _lock(self.folder, claim)
             if not self._state:
                 self._refuse_to_replace(self.folder)  # again, as another run may have ended here meanwhile
-            for draft in self.folder.glob(".*.partial"):  # what a kill left of a save
-                with contextlib.suppress(PermissionError):
-                    draft.unlink()
+            remove_drafts(self.folder)
             if not self._overwrite:
                 self._write_settings()
             if self._state:  # the kill may have come between the checkpoint and the files that follow from it
@@ -105,17 +105,19 @@ class RunFolder(contextlib.ExitStack):
             saved = _saved_settings(folder)
         if saved is None:
             return None
-        settings = replace(saved, **given)
+        settings = replace(saved, **given).anchored()
         if changes := saved.changes_in(settings):
             raise ValueError(
                 f"cannot resume with other settings: {folder} has {'; '.join(changes)}. Leave those options out, or "
                 f"start a new run from its weights with --weights {folder / _WEIGHTS}."
             )
+        require_trust(settings, self._state, given, folder)
         return settings
 
     def _data_to_go_on_with(self, settings: Settings, folder: Path) -> ImageData:
         with checkpoint.blaming(folder / CHECKPOINT):
-            if data := as_trained(load_data(settings), self._state["data_fingerprint"]):
+            data, is_unchanged = as_trained(settings.data, settings.image_size, self._state)
+            if is_unchanged:
                 return data
             raise ValueError(
                 f"cannot resume: {settings.data} is not the data that {folder} was trained on "
@@ -130,11 +132,12 @@ class RunFolder(contextlib.ExitStack):
         save(state, self.folder / CHECKPOINT)
         self.has_checkpoint = True
         if self._overwrite:  # only now, so that a run that fails to start costs nothing
-            for name in _RESULTS[1:]:
+            for name in _EVAL_PICTURES:
                 with unless_held(self.folder / name):
                     remove_file(self.folder / name)
             self._write_settings()
             self._overwrite = False
+            self.draw()
         self._write_results()
 
     def _write_settings(self) -> None:
