@@ -19,6 +19,7 @@ from minidl.layers.norm.batch import FrozenBatchNorm, _NormBase
 from minidl.layers.norm.layer import LayerNorm, RMSNorm
 from minidl.layers.norm.registry import NormChoice, SampleShape, build_norm, is_registered
 from minidl.layers.norm.statistics import in_modes
+from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.tokens import PerToken, has_features_last
 from minidl.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
@@ -226,7 +227,7 @@ def _can_fold(layer: Any, norm: Any) -> bool:
     # A subclass with its own forward, a weight norm or a hook could make the pair anything but affine.
     return (
         type(layer) in (Conv2d, Linear)
-        and type(norm).forward in (_NormBase.forward, FrozenBatchNorm.forward)
+        and type(norm).forward in (_NormBase.forward, SyncBatchNorm.forward, FrozenBatchNorm.forward)
         and isinstance(norm, _NormBase | FrozenBatchNorm)
         and norm.running_var is not None
         and norm.num_features == len(layer.weight)

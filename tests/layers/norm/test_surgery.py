@@ -107,3 +107,11 @@ def test_a_folded_model_refuses_input_whose_channels_lie_on_another_axis(layers,
     assert_close(folded(draw(*right)), model(draw(*right)))
     with pytest.raises(ValueError, match="before fold_batch_norm"):
         folded(draw(*wrong))
+
+
+@pytest.mark.parametrize("name", ["sync", "ghost", "renorm"])
+def test_batch_norms_relatives_are_folded(name):
+    model = scrambled(nn.Sequential(nn.Conv2d(2, 3, 3), nn.make_norm(name, (3, 2, 2))).double()).eval()
+    folded, x = nn.fold_batch_norm(model), draw(2, 2, 4, 4)
+    assert not list(folded.buffers())
+    assert_close(folded(x), model(x))
