@@ -31,7 +31,7 @@ from minidl.layers.norm import *  # noqa: F403
 from minidl.layers.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from minidl.layers.resizing import Upsample, ZeroPad2d
 from minidl.layers.surgery import fold_batch_norm, replace_norms
-from minidl.layers.transformer import TransformerEncoder, TransformerEncoderLayer
+from minidl.layers.transformer import Transformer, TransformerEncoder, TransformerEncoderLayer
 from minidl.layers.value_losses import BCELoss, BCEWithLogitsLoss, KLDivLoss, L1Loss, MSELoss, SmoothL1Loss
 
 __all__ = [

@@ -60,7 +60,9 @@ def softsign(input: Tensor) -> Tensor:
 
 @checked
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
-    """x held between `min_val` and `max_val`, with slope 0 at both."""
+    """x held between `min_val` and `max_val`, with slope 0 at both. Whole numbers stay whole."""
+    if not input.is_floating_point():
+        min_val, max_val = int(min_val), int(max_val)
     return _applied(lambda x: where(x <= min_val, min_val, where(x >= max_val, max_val, x)), input, inplace)
 
 

@@ -79,8 +79,12 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of each window, or its sum over `divisor_override`.
 
-    `stride` defaults to `kernel_size`. Padding counts as zeros if `count_include_pad`.
+    `stride` defaults to `kernel_size`. Padding counts as zeros if `count_include_pad`. Means of whole numbers are
+    rounded toward 0.
     """
+    if input.dtype.kind in "iu":
+        y = avg_pool2d(input.double(), kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+        return (y * (1 + 1e-15)).to(input.dtype)  # rounding may have left a whole mean just below its value
     window = _window(input, kernel_size, stride, padding)
     margins = _overhang(input, window) if ceil_mode else ()
     if not any(margins) and divisor_override is None:

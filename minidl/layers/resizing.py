@@ -74,7 +74,7 @@ def interpolate(
 
     Output i reads the input at (i + 0.5) / scale - 0.5; with `align_corners`, the first and last pixels line up.
     With `recompute_scale_factor`, the scale is the ratio of the lengths. "nearest-exact" rounds that place, where
-    "nearest" reads floor(i / scale). "trilinear" is for (N, C, D, H, W).
+    "nearest" reads floor(i / scale). "trilinear" is for (N, C, D, H, W). Bytes are rounded to bytes again.
     """
     count = input.ndim - 2
     if count not in _AXES_OF_MODE.get(mode, ()) or antialias:
@@ -84,11 +84,13 @@ def interpolate(
         )
     if (size is None) == (scale_factor is None) or ("nearest" in mode and align_corners is not None):
         raise ValueError("interpolate takes either size or scale_factor, and align_corners only in the linear modes")
+    if "linear" in mode and not input.is_floating_point() and input.dtype != np.uint8:
+        raise TypeError(f"{mode} resampling takes floats or uint8, not {input.dtype}. Convert the input with .float().")
     given: Any = scale_factor if size is None else size
     amounts = list(given) if isinstance(given, Sequence) else [given] * count
     if len(amounts) != count:
         raise ValueError(f"shape {input.shape} has {count} axes to resample, but {len(amounts)} lengths were given")
-    for axis, amount in enumerate(amounts, start=2):
+    for axis, amount in reversed(list(enumerate(amounts, start=2))):  # PyTorch rounds bytes in this order
         old = input.shape[axis]
         new = math.floor(old * amount) if size is None else int(amount)
         if new < 1:
@@ -117,7 +119,8 @@ def _linear(x: Tensor, axis: int, length: int, step: float, align_corners: bool 
     below = places.astype(np.int64)
     share = Tensor((places - below).reshape(-1, *[1] * (x.ndim - 1 - axis)))
     share = share.to(x.dtype if x.is_floating_point() else np.float32)
-    return _take(x, axis, below) * (1 - share) + _take(x, axis, xp.minimum(below + 1, last)) * share
+    mixed = _take(x, axis, below) * (1 - share) + _take(x, axis, xp.minimum(below + 1, last)) * share
+    return mixed if x.is_floating_point() else (mixed + 0.5).to(x.dtype)
 
 
 class Upsample(Module):

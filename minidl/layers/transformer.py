@@ -1,6 +1,7 @@
 """The transformer's encoder: attention and a small network for each token, each with a shortcut and a norm."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from minidl.layers.dropout import Dropout
 from minidl.layers.linear import Linear
 from minidl.layers.module import Module
 from minidl.layers.norm import LayerNorm
+from minidl.ops.creation import full
 from minidl.tensor import Tensor
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": relu, "gelu": gelu}
@@ -93,3 +95,15 @@ class TransformerEncoder(Module):
         for layer in self.layers:
             x = layer(x, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
         return x if self.norm is None else self.norm(x)
+
+
+class Transformer(Module):
+    """Only the home of the causal mask, since minidl has no decoder."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("minidl has no decoder. Use TransformerEncoder, or build one on MultiheadAttention.")
+
+    @staticmethod
+    def generate_square_subsequent_mask(sz: int, device: str | None = None, dtype: Any = None) -> Tensor:
+        """A mask (sz, sz) to add to attention's scores: -inf where the key comes after the query, otherwise 0."""
+        return full((sz, sz), -math.inf, device=device, dtype=dtype).triu(1)

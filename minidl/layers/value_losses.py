@@ -11,6 +11,8 @@ from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
 from minidl.tensor.dtypes import float_type, widened
 
+_LEAST_DIVISOR = 1e-12
+
 
 def _paired(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     if input.shape != target.shape:
@@ -108,13 +110,20 @@ def binary_cross_entropy_with_logits(
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """-weight * (target * log p + (1 - target) * log(1 - p)) for probabilities p. Each log is at least -100."""
+    """-weight * (target * log p + (1 - target) * log(1 - p)) for probabilities p.
+
+    Each log is at least -100. The slope is (p - target) / (p (1 - p)), whose divisor is at least 1e-12.
+    """
     refuse_swapped(input, target)
     input, target = _paired(input, target)
     message = "binary_cross_entropy takes probabilities, but got {value}. For logits, use the _with_logits form."
     refuse_where((input.array < 0) | (input.array > 1), input.array, ValueError, message)
-    log_p, log_q = (where(p == 0, -100, where(p == 0, 1, p).log().clamp(min=-100)) for p in (input, 1 - input))
-    return reduced(_weighted(-target * log_p - (1 - target) * log_q, weight), reduction)
+    is_steep = input * (1 - input) < _LEAST_DIVISOR
+    held = where(is_steep, input.detach(), input)
+    log_p, log_q = (where(p == 0, -100, where(p == 0, 1, p).log().clamp(min=-100)) for p in (held, 1 - held))
+    # This term is 0, but gives the slope at the edges, where a sure and wrong answer would otherwise never be mended.
+    edge = where(is_steep, input - input.detach(), 0) * (input - target).detach() / _LEAST_DIVISOR
+    return reduced(_weighted(edge - target * log_p - (1 - target) * log_q, weight), reduction)
 
 
 @older_flags

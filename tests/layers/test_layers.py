@@ -159,3 +159,49 @@ def test_a_nan_bound_shows_in_clamp():
     bounds = minidl.tensor([minidl.nan, 1.0])
     assert minidl.zeros(2).clamp(min=bounds).isnan().tolist() == [True, False]
     assert minidl.zeros(2).clamp(max=bounds).isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "F.hardtanh(x)",
+        "F.hardtanh(x.int(), -2.5, 30.5)",
+        "F.relu6(x.abs().to(uint8))",
+        "F.avg_pool2d(x, 2)",
+        "F.avg_pool2d(x * 0 + 2**40 + 1, 7, 1, 3, count_include_pad=False)",
+        "F.avg_pool2d(x * 49, 3, 2, 1, True, False)",
+        "F.avg_pool2d(x * 49, 2, divisor_override=49)",
+        "F.interpolate(x.abs().to(uint8), scale_factor=2, mode='bilinear')",
+        "F.interpolate(x.abs().to(uint8), (4, 5), mode='bilinear', align_corners=True)",
+    ],
+)
+def test_whole_numbers_stay_whole(call, device):
+    torch, x = pytest.importorskip("torch"), np.random.default_rng(0).integers(-255, 256, (1, 2, 8, 7))
+    theirs = eval(call, {"F": torch.nn.functional, "x": torch.tensor(x), "uint8": torch.uint8}).numpy()
+    ours = eval(call, {"F": F, "x": tensor(x, device=device), "uint8": minidl.uint8}).cpu().numpy()
+    np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_linear_resampling_refuses_other_whole_numbers():
+    with pytest.raises(TypeError, match=r"int64.*\.float\(\)"):
+        F.interpolate(minidl.ones(1, 1, 2, 2).long(), 3, mode="bilinear")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("target", [0.0, 0.25, 1.0])
+def test_binary_cross_entropy_has_pytorchs_slope_at_the_edges(dtype, target):
+    def loss_and_slope(library):
+        p = library.tensor([0, 1e-44, 1e-20, 1e-11, 0.3, 1], dtype=getattr(library, dtype), requires_grad=True)
+        loss = library.nn.functional.binary_cross_entropy(p, library.full_like(p, target), reduction="none")
+        loss.sum().backward()
+        return loss.detach().numpy(), p.grad.numpy()
+
+    np.testing.assert_allclose(loss_and_slope(minidl), loss_and_slope(pytest.importorskip("torch")), 1e-5, 1e-10)
+
+
+def test_the_square_subsequent_mask_hides_later_keys(device):
+    mask = nn.Transformer.generate_square_subsequent_mask(3, device, minidl.float64)
+    assert mask.tolist() == [[0, -math.inf, -math.inf], [0, 0, -math.inf], [0, 0, 0]]
+    assert (mask.device, mask.dtype) == (device, minidl.float64)
+    with pytest.raises(NotImplementedError, match="no decoder"):
+        nn.Transformer(8, 2)
