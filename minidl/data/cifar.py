@@ -1,7 +1,6 @@
 """CIFAR-10 and CIFAR-100, as binary records or as Python pickles. A pickle's code is never run."""
 
 import io
-import pickle
 import re
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from minidl.data.files import DataError, File, reading
 from minidl.data.splits import Found, Split, make_split
+from minidl.serialization import pickles
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3 * 32 * 32
@@ -72,8 +72,8 @@ def _read_batch(file: File) -> Split:
     else:
         with reading(file.path):
             batch = _unpickle(file)
-            images, labels = _to_array(batch["data"]), _to_array(batch["labels" if is_cifar10 else "fine_labels"])
-            split = make_split(images.reshape(-1, *_SHAPE), labels, file.path)
+            labels = _to_array(batch["labels" if is_cifar10 else "fine_labels"])
+            split = make_split(_to_array(batch["data"]).reshape(-1, *_SHAPE), labels, file.path)
     if split.labels.max() >= (10 if is_cifar10 else 100):
         raise DataError(f"{file.path} is damaged: it has the label {split.labels.max()}. Download or copy it again.")
     return split
@@ -87,68 +87,19 @@ def _read_names(file: File) -> list[str]:
         return [_to_text(name) for name in meta.get("label_names") or meta["fine_label_names"]]
 
 
-class _Call:
-    """Stands in for the NumPy callables that a batch names. It only notes its arguments."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-        self.state: tuple[Any, ...] = ()
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.state = state
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def __init__(self, file: File, content: bytes) -> None:
-        super().__init__(io.BytesIO(content), encoding="latin1")  # Python 2 wrote bytes as str
-        self.path = file.path
-
-    def find_class(self, module: str, name: str) -> type:
-        is_numpy = module.split(".")[0] == "numpy"
-        if is_numpy and name in ("ndarray", "dtype", "scalar", "_reconstruct", "_frombuffer"):
-            return _Call
-        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2 to read
-            return _Call
-        raise DataError(f"{self.path} is not a CIFAR batch: it asks to run {module}.{name}, which was refused.")
-
-
 def _unpickle(file: File) -> dict[str, Any]:
-    import pickletools
-
     content = file.read()
-    # The unpickler allocates whatever a length or a memo index claims. This dry run holds both to the file's size.
-    for opcode, argument, _ in pickletools.genops(content):
-        if opcode.name.endswith("PUT") and isinstance(argument, int) and argument > len(content):
-            raise ValueError(f"it claims to hold {argument:,} objects")
-    return {_to_text(key): value for key, value in _InertUnpickler(file, content).load().items()}
+    try:
+        batch = pickles.Reader(len(content)).run(io.BytesIO(content))
+    except pickles.Refusal as refusal:
+        raise DataError(f"{file.path} is not a CIFAR batch: it {refusal}") from None
+    return {_to_text(key): value for key, value in batch.items()}
 
 
-def _to_text(value: Any) -> str:
-    return _to_bytes(value).decode("latin1")
+def _to_text(value: str | bytes) -> str:
+    return str(value) if isinstance(value, str) else value.decode("latin1")
 
 
-def _to_bytes(value: Any) -> bytes:
-    if isinstance(value, _Call):
-        value = value.arguments[0]
-    return value.encode("latin1") if isinstance(value, str) else bytes(memoryview(value))
-
-
-def _to_array(value: Any) -> np.ndarray:
-    """Build the array from the bytes that the pickle holds for it."""
-    if isinstance(value, list):
-        return np.array([_to_scalar(item) for item in value])
-    if value.state:
-        _, shape, dtype, is_fortran, data = value.state
-    else:  # protocol 5
-        data, dtype, shape, order = value.arguments
-        is_fortran = order == "F"
-    return _to_numbers(dtype, data).reshape(shape, order="F" if is_fortran else "C")
-
-
-def _to_scalar(value: Any) -> float:
-    return _to_numbers(*value.arguments).item() if isinstance(value, _Call) else value + 0
-
-
-def _to_numbers(dtype: _Call, data: Any) -> np.ndarray:
-    code, byte_order = _to_text(dtype.arguments[0]), _to_text(dtype.state[1])
-    return np.frombuffer(_to_bytes(data), np.dtype(byte_order + code))
+def _to_array(value: np.ndarray | list[float]) -> np.ndarray:
+    """A list must be flat, since one that holds itself many times over would fill the memory."""
+    return value if isinstance(value, np.ndarray) else np.array([float(item) for item in value])

@@ -1,4 +1,4 @@
-"""Checkpoints, as safetensors files. Nothing is pickled, so loading a file never runs code.
+"""Checkpoints, as safetensors files. Loading a file never runs code.
 
 Tensors are stored under their dotted path ("model.0.weight"). The nesting around them is JSON in the file's metadata,
 beside a checksum, which a file may lack. `torch_files` reads the files that `torch.save` wrote.
@@ -40,14 +40,15 @@ def save(obj: Any, f: str | os.PathLike[str] | BinaryIO) -> None:
 
 def load(
     f: str | os.PathLike[str] | BinaryIO,
-    map_location: str | Callable[[Tensor, str], Tensor | None] | None = None,
+    map_location: str | Mapping[str, str] | Callable[[Tensor, str], Tensor | None] | None = None,
     *,
     weights_only: bool = True,
 ) -> Any:
-    """What `save` wrote, the state dicts that `torch.save` wrote, or the dict of tensors in any safetensors file.
+    """What `save` or `torch.save` wrote, or the dict of tensors in any safetensors file. No code in the file is run.
 
-    Tensors arrive on the device `map_location`, by default the CPU, or where `map_location(tensor, "cpu")` puts them.
-    No code in the file is run, whichever value `weights_only` has.
+    Tensors arrive on the CPU, unless `map_location` is a device, a dict from saved devices to new ones, or a function
+    that is called as `map_location(tensor, "cpu")`. An object of an unknown class is refused if `weights_only`, and
+    otherwise arrives as a record of its attributes and items.
     """
     import safetensors.numpy
 
@@ -64,12 +65,12 @@ def load(
     if arrays is None:
         from minidl.serialization import torch_files
 
-        return torch_files.read(name, data, place)
+        return torch_files.read(name, data, place, weights_only)
 
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     metadata = header.get("__metadata__") or {}
     if "minidl_version" not in metadata:
-        return {key: place(arrays[key]) for key in header if key in arrays}
+        return {key: place(arrays[key], CPU) for key in header if key in arrays}
     check_format(name, metadata["minidl_version"], _FORMAT_VERSION)
     if "minidl_crc32" in metadata and metadata["minidl_crc32"] != _checksum(
         metadata.get("minidl_structure", ""), arrays
@@ -81,11 +82,14 @@ def load(
         raise ValueError(f"{name} is damaged: its contents do not fit its description ({error!r})") from error
 
 
-def _placing(map_location: Any) -> Callable[[np.ndarray], Tensor]:
+def _placing(map_location: Any) -> Callable[[np.ndarray, str], Tensor]:
+    """What makes a tensor of an array, given the device that it was saved from."""
     if callable(map_location):
-        return lambda array: Tensor(array) if (moved := map_location(Tensor(array), CPU)) is None else moved
+        return lambda array, _: Tensor(array) if (moved := map_location(Tensor(array), CPU)) is None else moved
+    if isinstance(map_location, Mapping):
+        return lambda array, origin: Tensor(move(array, Device(map_location.get(origin, CPU))))
     device = Device(map_location or CPU)
-    return lambda array: Tensor(move(array, device))
+    return lambda array, _: Tensor(move(array, device))
 
 
 def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
@@ -113,13 +117,13 @@ def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) ->
     return {"tensor": key, "requires_grad": value.requires_grad} if isinstance(value, Tensor) else {"array": key}
 
 
-def _decode(value: Any, arrays: dict[str, np.ndarray], place: Callable[[np.ndarray], Tensor]) -> Any:
+def _decode(value: Any, arrays: dict[str, np.ndarray], place: Callable[[np.ndarray, str], Tensor]) -> Any:
     if isinstance(value, list):
         return [_decode(item, arrays, place) for item in value]
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return place(arrays[value["tensor"]]).requires_grad_(value["requires_grad"])
+        return place(arrays[value["tensor"]], CPU).requires_grad_(value["requires_grad"])
     if "array" in value:
         return arrays[value["array"]]
     if "tuple" in value:

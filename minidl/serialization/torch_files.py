@@ -1,235 +1,189 @@
-"""The state dicts that `torch.save` wrote, read without PyTorch and without unpickling.
+"""The files that `torch.save` wrote, read without PyTorch and without running their code.
 
 Such a file holds a pickle, which describes the tensors, and the storages that they are cut from. Since PyTorch 1.6
-these are members of a zip archive, and before that they simply followed each other. A pickle is a program for a stack
-machine. The machine here has only the instructions that build plain data, and it imports nothing.
+these are members of a zip archive, and before that they simply followed each other.
 """
 
 import io
 import math
-import pickletools
 import zipfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl.backend.device import Device
+from minidl.layers.parameter import Parameter
+from minidl.serialization.pickles import Reader, Refusal, Unbuilt, Unknown, name_of
 from minidl.tensor import Tensor
+from minidl.tensor.core import Size
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_MAX_PICKLE_BYTES = 32 * 2**20
-# Tied weights are copied, so a file may hold more than its size. Only a bomb comes near these two.
-_MAX_GROWTH = 32
-_ALWAYS_ALLOWED_BYTES = 256 * 2**20
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MAX_PACKED_PICKLE_BYTES = 32 * 2**20
 
-_ELEMENTS = {
-    "torch.FloatStorage": "f4",
-    "torch.DoubleStorage": "f8",
-    "torch.HalfStorage": "f2",
-    "torch.BFloat16Storage": "u2",  # the upper half of a float32
-    "torch.LongStorage": "i8",
-    "torch.IntStorage": "i4",
-    "torch.ShortStorage": "i2",
-    "torch.CharStorage": "i1",
-    "torch.ByteStorage": "u1",
-    "torch.BoolStorage": "b1",
+# By dtype, which NumPy and PyTorch call the same. The wider unsigned ones lie in an untyped storage.
+STORAGES = {
+    "float16": "HalfStorage",
+    "float32": "FloatStorage",
+    "float64": "DoubleStorage",
+    "int8": "CharStorage",
+    "int16": "ShortStorage",
+    "int32": "IntStorage",
+    "int64": "LongStorage",
+    "uint8": "ByteStorage",
+    "bool": "BoolStorage",
 }
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "SHORT_BINSTRING"}
-
-
-class _Refusal(ValueError):
-    """The file may be whole, but holds what is not read."""
+DTYPES = (*STORAGES, "uint16", "uint32", "uint64")
+_UNTYPED, _BFLOAT16 = "torch.storage.UntypedStorage", "torch.BFloat16Storage"
+_ELEMENTS = {f"torch.{kind}": np.dtype(name) for name, kind in STORAGES.items()}
+_ELEMENTS |= {_UNTYPED: np.dtype("uint8"), _BFLOAT16: np.dtype("uint16")}  # bfloat16 is the upper half of a float32
 
 
 class _Storage(NamedTuple):
+    kind: str
     key: str
-    element: str
-    length: int
+    device: str
+    size: int  # in bytes
 
 
-def read(name: object, data: bytes, place: Callable[[np.ndarray], Tensor]) -> Any:
-    """Tensors, numbers, strings and None in dicts, lists and tuples. `place` puts each array on its device."""
-    reader = _Reader(max(_ALWAYS_ALLOWED_BYTES, _MAX_GROWTH * len(data)))
+class _Cut(NamedTuple):
+    """Where the values of an array lie. The older format has the storages last, so arrays are filled at the end."""
+
+    array: np.ndarray
+    storage: _Storage
+    offset: int
+    strides: tuple[int, ...]
+
+
+def read(name: object, data: bytes, place: Callable[[np.ndarray, str], Tensor], weights_only: bool) -> Any:
+    """The saved value. `place` gets each array and the device that it was saved from."""
+    reader = _TensorReader(len(data), keeps_unknown=not weights_only)
     try:
         value = reader.read_zip(data) if data.startswith(b"PK") else reader.read_legacy(data)
-    except _Refusal as refusal:
+    except Unknown as refusal:
+        remedy = "With weights_only=False, an unknown object loads as a record of its data. " if weights_only else ""
+        raise ValueError(
+            f"{name} {refusal} minidl runs no code from a file, and has only dense tensors of real numbers. "
+            f"{remedy}In place of a whole model, save its state_dict()."
+        ) from None
+    except Refusal as refusal:
         raise ValueError(f"{name} {refusal}") from None
     except Exception as error:  # damaged input leads to errors of nearly every type
         raise ValueError(f"{name} is damaged, cut off or not written by torch.save ({error})") from error
-    for tensor, *_ in reader.cuts:
-        tensor.data = place(tensor.array)
+    for tensor, cut in reader.cuts.items():
+        tensor.data = place(cut.array, cut.storage.device)
     return value
 
 
-class _Reader:
-    def __init__(self, allowed_bytes: int) -> None:
-        self.allowed_bytes, self.used_bytes = allowed_bytes, 0
-        self.cuts: list[tuple[Tensor, _Storage, int, tuple[int, ...]]] = []
+class _TensorReader(Reader):
+    def __init__(self, file_size: int, keeps_unknown: bool) -> None:
+        super().__init__(file_size, keeps_unknown)
+        self.cuts: dict[Tensor, _Cut] = {}
         self.storages: dict[str, _Storage] = {}
+        self.constants |= {f"torch.{name}": np.dtype(name) for name in DTYPES} | {"torch.bfloat16": np.dtype("float32")}
+        self.constants |= {name: Unbuilt(name) for name in (*_ELEMENTS, "torch.Tensor")}
+        self.builders |= {
+            "torch.Size": lambda lengths: Size(_sizes(lengths)),
+            "torch.device": _device,
+            "torch.torch_version.TorchVersion": lambda text: "".join([text]),
+            "torch._tensor._rebuild_from_type_v2": lambda function, _type, arguments, _: self.call(function, arguments),
+            "torch._utils._rebuild_tensor": self.note_tensor,
+            "torch._utils._rebuild_tensor_v2": self.note_tensor,
+            "torch._utils._rebuild_tensor_v3": lambda *given: self.note_tensor(*given[:6], *given[7:], dtype=given[6]),
+            "torch._utils._rebuild_parameter": self.note_parameter,
+            "torch._utils._rebuild_parameter_with_state": self.note_parameter,
+        }
 
     def read_zip(self, data: bytes) -> Any:
         archive = zipfile.ZipFile(io.BytesIO(data))
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
 
         def content(name: str, limit: float = math.inf) -> bytes:
-            if name not in members:
+            if (member := members.get(name)) is None:
                 raise ValueError(f"it is a zip archive without {name}")
-            if (size := members[name].file_size) > limit:
-                raise _Refusal(f"is too large: its {name} has {size:,} bytes, and the limit is {limit:,}.")
+            if (size := member.file_size) > limit:
+                raise Refusal(f"is too large: its {name} has {size:,} bytes, and the limit is {limit:,}.")
             self.reserve(size)
-            with archive.open(members[name]) as stream:
+            if member.CRC == 0:  # as torch.serialization.set_crc32_options(False) leaves it
+                del member.CRC
+            with archive.open(member) as stream:
                 return stream.read(size + 1)  # without a count, all is unpacked before the size is compared
 
-        value = self.run(io.BytesIO(content("data.pkl", _MAX_PICKLE_BYTES)))
+        value = self.run(io.BytesIO(content("data.pkl", max(_MAX_PACKED_PICKLE_BYTES, len(data)))))
         order = ">" if "byteorder" in members and content("byteorder") == b"big" else "<"
         self.fill({key: content(f"data/{key}") for key in self.storages}, order)
         return value
 
     def read_legacy(self, data: bytes) -> Any:
         stream = io.BytesIO(data)
-        if self.run(stream) != _LEGACY_MAGIC:
-            raise _Refusal("is a pickle that torch.save did not write, and minidl never unpickles.")
+        if type(magic := self.run(stream)) is not int or magic != LEGACY_MAGIC:
+            raise Refusal("is a pickle that torch.save did not write, and minidl never unpickles.")
         _version, _system, value, keys = (self.run(stream) for _ in range(4))
         contents = {}
-        for storage in (self.storages[_key(key)] for key in keys):
+        for storage in (self.storages[self.key(key)] for key in keys):
             length = int.from_bytes(stream.read(8), "little")
-            contents[storage.key] = stream.read(length * np.dtype(storage.element).itemsize)
+            contents[storage.key] = stream.read(length * _ELEMENTS[storage.kind].itemsize)
         self.fill(contents, "<")
         return value
 
-    def run(self, stream: io.BytesIO) -> Any:
-        """The value of the next pickle."""
-        stack: list[Any] = []
-        outer: list[list[Any]] = []  # the stacks below each mark
-        memo: dict[Any, Any] = {}
-        for opcode, argument, _ in pickletools.genops(stream):
-            if pickletools.markobject in opcode.stack_before:
-                marked, stack = stack, outer.pop()
-            match opcode.name:
-                case "PROTO" | "FRAME" | "STOP":
-                    pass
-                case name if name in _LITERALS or name in _CONSTANTS:
-                    stack.append(_CONSTANTS.get(name, argument))
-                case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                    memo[len(memo) if argument is None else argument] = stack[-1]
-                case "BINGET" | "LONG_BINGET":
-                    stack.append(memo[argument])
-                case "MARK":
-                    outer.append(stack)
-                    stack = []
-                case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_TUPLE":
-                    stack.append({"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple}[opcode.name]())
-                case "TUPLE":
-                    stack.append(tuple(marked))
-                case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                    stack.append(_pop(stack, int(opcode.name[-1])))
-                case "APPEND" | "APPENDS":
-                    items = marked if opcode.name == "APPENDS" else _pop(stack, 1)
-                    stack[-1].extend(map(_finished, items))
-                case "SETITEM" | "SETITEMS":
-                    items = marked if opcode.name == "SETITEMS" else _pop(stack, 2)
-                    stack[-1].update(self.make_dict(list(zip(items[::2], items[1::2], strict=True))))
-                case "GLOBAL" | "STACK_GLOBAL":
-                    stack.append(self.look_up(".".join(str(argument).split() if argument else _pop(stack, 2))))
-                case "REDUCE":
-                    function, arguments = _pop(stack, 2)
-                    stack.append(function(*arguments))
-                case "BUILD":  # sets a state dict's `_metadata`, the versions of PyTorch's layers
-                    stack.pop()
-                case "BINPERSID":
-                    stack.append(self.note_storage(*stack.pop()))
-                case _:
-                    raise _unread(f"the pickle instruction {opcode.name}")
-        return _finished(stack.pop())
-
-    def look_up(self, name: str) -> Any:
-        """What stands for a class or function that the pickle names."""
-        known: dict[str, Any] = _ELEMENTS | {
-            "collections.OrderedDict": self.make_dict,
-            "collections.Counter": self.make_dict,  # MultiStepLR's milestones
-            "torch.Size": _sizes,
-            "torch._utils._rebuild_tensor": self.note_tensor,
-            "torch._utils._rebuild_tensor_v2": self.note_tensor,
-            "torch._utils._rebuild_parameter": self.note_parameter,
-        }
-        if (stand_in := known.get(name.replace("torch.cuda.", "torch."))) is None:
-            raise _unread(name)
-        return stand_in
-
-    def make_dict(self, pairs: Any = ()) -> dict[Any, Any]:
-        self.reserve(64 * len(pairs))
-        return {_key(key): _finished(value) for key, value in (pairs.items() if isinstance(pairs, dict) else pairs)}
-
-    def note_storage(self, _: str, element: str, key: str, _device: str, length: int, view: Any = None) -> _Storage:
-        if view is not None:
-            raise _unread("a view of a storage, from before PyTorch 0.4")
-        if not (isinstance(element, str) and element in _ELEMENTS.values()):
-            raise ValueError("a storage has no type")
-        return self.storages.setdefault(_key(key), _Storage(key, element, *_sizes([length])))
+    def persistent(self, *identity: Any) -> Unbuilt:
+        if identity[0] == "module":  # the older format keeps a layer's source code beside its class
+            return identity[1]
+        _, kind, key, device, length, *view = identity
+        if any(view):
+            raise Unknown("a view of a storage, from before PyTorch 0.4")
+        if (kind := name_of(kind)) not in _ELEMENTS:
+            raise Unknown(kind)
+        size = _sizes([length])[0] * _ELEMENTS[kind].itemsize
+        self.storages.setdefault(self.key(key), _Storage(kind, key, self.key(device), size))
+        return Unbuilt(kind, [key])
 
     def note_tensor(
-        self, storage: _Storage, offset: int, shape: Any, strides: Any, requires_grad: Any = False, *rest: Any
+        self,
+        stored: Unbuilt,
+        offset: int,
+        shape: Any,
+        strides: Any,
+        requires_grad: Any = False,
+        *rest: Any,
+        dtype: Any = None,
     ) -> Tensor:
-        """A tensor that `fill` gives its values, since the older format has the storages last."""
         if any(rest[1:]):
-            raise _unread("a tensor with the bit neg or conj")
-        shape, strides, (offset,) = _sizes(shape), _sizes(strides), _sizes([offset])
-        dtype = np.dtype("f4" if storage.element == "u2" else storage.element)
+            raise Unknown("a tensor with the bit neg or conj")
+        if isinstance(dtype, Unbuilt):
+            raise Unknown(dtype._name)
+        storage, shape = self.storages[self.key(stored._arguments[0])], _sizes(shape)
+        if not isinstance(dtype, np.dtype):
+            dtype = np.dtype("float32") if storage.kind == _BFLOAT16 else _ELEMENTS[storage.kind]
         self.reserve(math.prod(shape) * dtype.itemsize)
-        tensor = Tensor(np.empty(shape, dtype))
-        self.cuts.append((tensor, storage, offset, strides))
-        return self.note_parameter(tensor, requires_grad)
-
-    def note_parameter(self, tensor: Tensor, requires_grad: Any, _hooks: Any = None) -> Tensor:
-        tensor.requires_grad = requires_grad is True
+        tensor = Tensor(np.empty(shape, dtype), requires_grad=requires_grad is True)
+        self.cuts[tensor] = _Cut(tensor.array, storage, _sizes([offset])[0], _sizes(strides))
         return tensor
 
-    def fill(self, contents: dict[str, bytes], byte_order: str) -> None:
-        for tensor, storage, offset, strides in self.cuts:
-            element, content = np.dtype(byte_order + storage.element), contents[storage.key]
-            size = element.itemsize
-            if len(content) != storage.length * size:
-                raise ValueError(f"a storage of {storage.length:,} values has {len(content):,} bytes")
-            if not tensor.array.size:
+    def note_parameter(self, tensor: Tensor, requires_grad: Any, *_hooks_and_attributes: Any) -> Parameter:
+        parameter = Parameter(tensor, requires_grad is True)
+        self.cuts[parameter] = self.cuts.pop(tensor)
+        return parameter
+
+    def fill(self, contents: dict[str, bytes], byte_order: Any) -> None:
+        for array, storage, offset, strides in self.cuts.values():
+            element = (_ELEMENTS[_BFLOAT16] if storage.kind == _BFLOAT16 else array.dtype).newbyteorder(byte_order)
+            content, size = contents[storage.key], element.itemsize
+            if len(content) != storage.size:
+                raise ValueError(f"a storage that needs {storage.size:,} has {len(content):,} bytes")
+            if not array.size:
                 continue
-            if offset + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True)) >= storage.length:
-                raise ValueError(f"a tensor of shape {tensor.shape} reaches past its storage")
-            values = np.ndarray(tensor.shape, element, content, offset * size, [step * size for step in strides])
-            tensor.array[...] = (values.astype(np.uint32) << 16).view("f4") if storage.element == "u2" else values
-
-    def reserve(self, size: int) -> None:
-        self.used_bytes += size
-        if self.used_bytes > self.allowed_bytes:
-            raise _Refusal(
-                f"is too large: it claims to hold {self.used_bytes:,} bytes or more, and the limit for a file of its "
-                f"size is {self.allowed_bytes:,}."
-            )
+            last = offset + sum((length - 1) * step for length, step in zip(array.shape, strides, strict=True))
+            if last >= storage.size // size:
+                raise ValueError(f"a tensor of shape {array.shape} reaches past its storage")
+            values = np.ndarray(array.shape, element, content, offset * size, [step * size for step in strides])
+            array[...] = (values.astype(np.uint32) << 16).view("f4") if storage.kind == _BFLOAT16 else values
 
 
-def _unread(what: str) -> _Refusal:
-    return _Refusal(
-        f"holds {what!r}, which minidl does not load. It reads tensors, numbers, strings and None in dicts, lists and "
-        "tuples. In PyTorch, save a model's state_dict(), and turn NumPy's numbers into Python's."
-    )
-
-
-def _pop(stack: list[Any], count: int) -> tuple[Any, ...]:
-    return tuple([stack.pop() for _ in range(count)][::-1])
-
-
-def _finished(value: Any) -> Any:
-    if isinstance(value, _Storage) or callable(value):
-        raise _unread("a bare storage or class")
-    return value
-
-
-def _key(key: Any) -> Any:
-    """Hashing a tuple that holds itself many times over, level by level, would never end."""
-    parts = key if type(key) is tuple and len(key) <= 64 else [key]
-    if not all(isinstance(part, str | int | float | None) for part in parts):
-        raise _unread(f"a {type(key).__name__} as a key")
-    return key
+def _device(kind: str, index: int | None = None) -> str:
+    """One that minidl lacks, such as a second GPU, stays a name."""
+    name = ":".join([kind, f"{index:d}"] if index else [kind])
+    return Device(name) if name in ("cpu", "cuda") else name
 
 
 def _sizes(numbers: Any) -> tuple[int, ...]:

@@ -1,7 +1,13 @@
 """Files of `torch.save`: real ones where PyTorch is installed, and ones written here byte by byte."""
 
 import argparse
+import collections
+import dataclasses
+import datetime
+import fractions
 import io
+import os
+import pathlib
 import random
 import struct
 import zipfile
@@ -35,12 +41,12 @@ def archive(program, storage=b"", byteorder="little"):
     return file.getvalue()
 
 
-def load(data, *args):
-    return minidl.load(io.BytesIO(data), *args)
+def load(data, *args, **options):
+    return minidl.load(io.BytesIO(data), *args, **options)
 
 
 def test_a_view_of_a_storage_arrives_on_the_device_asked_for(device):
-    for map_location in (device, lambda storage, _: storage.to(device)):
+    for map_location in (device, {"cuda:0": device}, lambda storage, _: storage.to(device)):
         loaded = load(archive(tensor()), map_location)
         assert (loaded.device, loaded.tolist()) == (device, [2, 4])
 
@@ -60,6 +66,11 @@ BAD = {
     "negative": lambda: archive(tensor(strides=(-1,))),
     "has 16 bytes": lambda: archive(tensor(length=2**50)),
     "tuple as a key": lambda: archive(b"})" + b"q\0h\0\x86" * 200 + b"Ns"),
+    "range stands in place": lambda: archive(b"cbuiltins\nset\ncbuiltins\nrange\n" + pickled((2**60,)) + b"R\x85R"),
+    "int stands in place": lambda: archive(b"cbuiltins\nbytearray\n" + pickled((2**40,)) + b"R"),
+    "too large: it claims to hold 2": lambda: archive(
+        b"cbuiltins\nbytes\nq\0" + pickled(("x" * 2**22,)) + b"q\1" + b"h\0h\1R0" * 99
+    ),
     "cut off": lambda: archive(tensor())[:-30],
 }
 
@@ -100,6 +111,7 @@ def test_tensors_of_every_layout_and_dtype_come_back(saved):
 
     x = torch.arange(-12.0, 12).view(1, 2, 3, 4) / 7
     kinds = ("half", "float", "double", "bfloat16", "int8", "uint8", "int16", "int32", "int64", "bool")
+    kinds += ("uint16", "uint32", "uint64")
     tensors = {kind: (9 * x).abs().to(getattr(torch, kind)) for kind in kinds}
     tensors |= {"view": x[0, 1:, ::2].mT, "last": x.contiguous(memory_format=torch.channels_last), "tied": x}
     tensors |= {"none": x[:0], "one": x[0, 1, 1, 1], "wide": x.expand(3, 2, 3, 4), "weight": torch.nn.Parameter(x)}
@@ -140,8 +152,8 @@ def test_all_else_is_refused_by_name(saved):
 
     for name, value in {
         "torch.nn.modules.linear.Linear": torch.nn.Linear(1, 1),
-        "argparse.Namespace": argparse.Namespace(),
-        "numpy.*scalar": np.float64(1),
+        "fractions.Fraction": fractions.Fraction(1, 2),
+        "numpy.ndarray": np.zeros(1, "f4,i4"),
         "Complex": torch.ones(1, dtype=torch.complex64),
         "UntypedStorage": torch.ones(1).untyped_storage(),
         "sparse": torch.ones(1).to_sparse(),
@@ -150,3 +162,75 @@ def test_all_else_is_refused_by_name(saved):
             load(saved({"value": value}))
     with pytest.raises(ValueError, match="cut off"):
         load(saved(torch.ones(9))[:-5])
+
+
+def test_buffers_and_parameters_with_attributes_come_back(saved):
+    import torch
+
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.no_decay = True
+    loaded = load(saved([weight, torch.nn.Buffer(torch.arange(2))]))
+    assert [(type(x), x.tolist()) for x in loaded] == [(minidl.nn.Parameter, [1, 1]), (minidl.Tensor, [0, 1])]
+
+
+def test_a_file_without_checksums_loads():
+    torch = pytest.importorskip("torch")
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(torch.arange(3), file := io.BytesIO())
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert load(file.getvalue()).tolist() == [0, 1, 2]
+
+
+def test_everyday_values_beside_the_weights_come_back(saved):
+    import torch
+
+    array = np.arange(24, dtype=">f4").reshape(2, 3, 4)
+    values = [
+        *(np.float64(0.5), np.float32(2), np.int64(3), np.True_, np.str_(""), {np.int64(1): 2, ((1, 2), b"3"): 4}),
+        *(
+            array,
+            array,
+            array.T,
+            array.transpose(1, 0, 2),
+            array[:0],
+            np.array(["a", "é"]),
+            np.array([[1], None], object),
+        ),
+        *(np.random.RandomState(0).get_state(), random.Random(0).getstate(), np.dtype("u1")),
+        *(argparse.Namespace(lr=0.1, out=pathlib.Path("runs/é")), pathlib.PureWindowsPath("C:/runs")),
+        *(collections.defaultdict(list, a=[1]), collections.defaultdict(int), collections.deque([1], 5)),
+        *(collections.Counter("aab"), collections.OrderedDict(b=1, a=2), {1, 2}, frozenset({(1, 2)})),
+        *(b"", b"\0\xff", bytearray(b"\xff"), 1j, range(3), datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)),
+    ]
+    *loaded, spellings = load(
+        saved([*values, [torch.device("cpu"), torch.device("cuda", 1), torch.half, torch.__version__]])
+    )
+    assert [repr(value) for value in loaded] == [repr(value) for value in values]
+    assert spellings == ["cpu", "cuda:1", minidl.float16, str(torch.__version__)] and spellings[0].type == "cpu"
+
+
+@dataclasses.dataclass
+class Config:
+    width: int
+
+
+def test_without_weights_only_an_unknown_object_is_a_record_and_no_code_runs(saved, tmp_path):
+    import torch
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    layer = torch.nn.Linear(2, 1)
+    data = saved({"config": Config(8), "trap": Trap(), "layer": layer, "dates": np.zeros(1, "M8[s]")})
+    with pytest.raises(ValueError, match=r"Config.*weights_only=False"):
+        load(data)
+    loaded = load(data, weights_only=False)
+    assert vars(loaded["config"]) == {"width": 8} and not (tmp_path / "ran").exists()
+    assert loaded["layer"]._parameters["weight"].tolist() == layer.weight.tolist()
+    with pytest.raises(AttributeError, match=r"Linear has only its saved data.*state_dict"):
+        loaded["layer"].eval()
+    with pytest.raises(TypeError, match="cannot be compared"):
+        assert loaded["config"] == Config(8)
