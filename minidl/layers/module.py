@@ -5,24 +5,20 @@ from __future__ import annotations
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from minidl.backend.device import is_array
 from minidl.backend.seam import Function
+from minidl.layers import state
 from minidl.layers.backward_hooks import call_with_backward_hooks
 from minidl.layers.blame import name_the_layer
 from minidl.layers.members import MemberView, directly_held, once_each
 from minidl.layers.parameter import Parameter as Parameter
+from minidl.layers.state import State
 from minidl.nesting import leaves
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32, float64
 from minidl.tensor.hooks import Handle
 from minidl.tensor.modes import no_grad, watchers
-
-
-class UnmatchedKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 class Module:
@@ -251,38 +247,62 @@ class Module:
 
     # Saving
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Parameters and persistent buffers by name. They share the module's memory: deep-copy for a snapshot."""
-        state = {}
-        for prefix, owner in self._walk():
-            buffers = [(name, buffer) for name, buffer in owner._own_buffers() if owner._buffer_is_saved[name]]
-            state.update({prefix + name: tensor.detach() for name, tensor in owner._members(Parameter) + buffers})
-        return state
+    _version = 1  # a subclass that changes its state raises this, and finds the saved one in `local_metadata`
+
+    def state_dict(self, destination: State | None = None, prefix: str = "", keep_vars: bool = False) -> State:
+        """Parameters and persistent buffers by name. They share the module's memory: deep-copy for a snapshot.
+
+        To save more, give the class `get_extra_state()` and `set_extra_state(state)`.
+        """
+        return state.gather(self, destination, prefix, keep_vars)
 
     @no_grad()
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> state.UnmatchedKeys:
         """Copy values in by name. If anything does not fit, nothing is changed."""
-        own, state_dict = self.state_dict(), dict(state_dict)
-        for prefix, module in self._walk():
-            module._upgrade_state(state_dict, prefix)
-        unmatched = UnmatchedKeys([k for k in own if k not in state_dict], [k for k in state_dict if k not in own])
-        shapes = {key: getattr(state_dict[key], "shape", None) for key in own if key in state_dict}
-        faults = [f"{k} has shape {own[k].shape} here, not {got}" for k, got in shapes.items() if got != own[k].shape]
-        faults += [
-            f"{k} is no Tensor or array"
-            for k in shapes
-            if not (isinstance(state_dict[k], Tensor) or is_array(state_dict[k]))
-        ]
-        if strict and any(unmatched):
-            faults.append(f"missing keys {unmatched[0]}, unexpected keys {unmatched[1]} (strict=False skips those)")
-        if faults:
-            raise RuntimeError(f"the state does not fit this {type(self).__name__}: {'; '.join(faults)}")
-        for key in shapes:
-            own[key].copy_(state_dict[key])
-        return unmatched
+        return state.load(self, state_dict, strict)
 
-    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
-        """Bring the keys under which older versions of PyTorch stored this module to the present ones."""
+    def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
+        """Add this module's own state, without its children's. A subclass may override this and the next."""
+        state.save_own(self, destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: State,
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in state.hooks_of(self, "before loading"):
+            hook(self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        state.load_own(self, state_dict, prefix, missing_keys, unexpected_keys, error_msgs)
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., None]) -> Handle:
+        """Call `hook(module, prefix, keep_vars)` before the state is gathered."""
+        return Handle(self._hooks.setdefault("before saving", {}), hook)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., None]) -> Handle:
+        """Call `hook(module, state_dict, prefix, local_metadata)` afterwards. It may change the state in place."""
+        return Handle(self._hooks.setdefault("after saving", {}), hook)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., None]) -> Handle:
+        """Before loading, call `hook` with the module and the arguments of `_load_from_state_dict`."""
+        return Handle(self._hooks.setdefault("before loading", {}), hook)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., None]) -> Handle:
+        """Call `hook(module, unmatched_keys)` once the module and its children are loaded."""
+        return Handle(self._hooks.setdefault("after loading", {}), hook)
+
+    def _saved_tensors(self) -> list[tuple[str, Tensor]]:
+        return self._members(Parameter) + [(name, x) for name, x in self._own_buffers() if self._buffer_is_saved[name]]
+
+    def _all_children(self) -> list[tuple[str, Module]]:
+        return self._members(Module)
+
+    def _has_own_state_dict(self) -> bool:
+        return type(self).state_dict is not Module.state_dict
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows: by default, the attributes that are numbers, strings or tuples of them."""

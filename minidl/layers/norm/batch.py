@@ -178,8 +178,9 @@ class FrozenBatchNorm(Norm):
         frozen.load_state_dict(norm.state_dict(), strict=False)
         return frozen
 
-    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
-        state.pop(f"{prefix}num_batches_tracked", None)  # the weights come from a batch norm that trained
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict.pop(f"{prefix}num_batches_tracked", None)  # the weights come from a batch norm that trained
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def forward(self, x: Tensor, mean: Tensor | None = None, var: Tensor | None = None) -> Tensor:
         check_channels("FrozenBatchNorm", x, self.num_features)

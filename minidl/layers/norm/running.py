@@ -15,6 +15,7 @@ from minidl.tensor.writes import write_op
 class RunningNorm(AffineNorm):
     """A norm that keeps averages of its batches' mean and unbiased variance. It reads its flags at each call."""
 
+    _version = 2
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -40,9 +41,10 @@ class RunningNorm(AffineNorm):
         super().reset_parameters()
         self.reset_running_stats()
 
-    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> None:
-        if self.num_batches_tracked is not None and f"{prefix}running_var" in state:
-            state.setdefault(f"{prefix}num_batches_tracked", self.num_batches_tracked)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.num_batches_tracked is not None and f"{prefix}running_var" in state_dict:  # version 1 did not count
+            state_dict.setdefault(f"{prefix}num_batches_tracked", self.num_batches_tracked)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _uses_input_statistics(self) -> bool:
         return self.training or self.running_var is None

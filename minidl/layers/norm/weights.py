@@ -15,13 +15,17 @@ from minidl.tensor.modes import autocast, no_grad
 
 Layer = TypeVar("Layer", bound=Module)
 
+# PyTorch's first forms of two norms stored their tensors as weight_g and so on. These are their places now.
+WEIGHT_NORM_KEYS = {"g": "original0", "v": "original1"}
+SPECTRAL_NORM_KEYS = {"orig": "original", "u": "0._u", "v": "0._v"}
+
 
 def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Layer:
     """Learn the weight as g * v / |v|, with one length g for each index of `dim`, or one in all (arXiv:1602.07868).
 
     The layer is changed in place and returned, and computes what it did before.
     """
-    return _parametrize(module, name, _WeightNorm(_parameter(module, name), dim))
+    return _parametrize(module, name, WeightNorm(parameter_of(module, name), dim))
 
 
 def spectral_norm(
@@ -32,8 +36,8 @@ def spectral_norm(
     Each use in training refines the estimate. `dim` defaults to the output axis. The layer is changed in place.
     """
     check_number("n_power_iterations", n_power_iterations, least=1, whole=True)
-    weight = _parameter(module, name)
-    estimate = _DivideBySigma(weight, _output_axis(module, weight, dim), n_power_iterations, checked_eps(eps))
+    weight = parameter_of(module, name)
+    estimate = _DivideBySigma(weight, output_axis(module, weight, dim), n_power_iterations, checked_eps(eps))
     return _parametrize(module, name, _Transformed(weight, estimate))
 
 
@@ -42,8 +46,8 @@ def weight_standardization(module: Layer, name: str = "weight", eps: float = 1e-
 
     It is meant for a convolution that a norm follows. `dim` defaults to the output axis. The layer is changed in place.
     """
-    weight = _parameter(module, name)
-    axis = _output_axis(module, weight, dim)
+    weight = parameter_of(module, name)
+    axis = output_axis(module, weight, dim)
     if weight.numel() < 2 * weight.shape[axis]:
         raise ValueError(f"a weight of shape {weight.shape} has one value an output, which would be standardized to 0")
     return _parametrize(module, name, _Transformed(weight, _Standardize(axis, checked_eps(eps))))
@@ -63,21 +67,26 @@ def remove_parametrizations(module: Layer, tensor_name: str = "weight") -> Layer
     return module
 
 
-class _WeightNorm(Module):
+class WeightNorm(Module):
     def __init__(self, weight: Parameter, dim: int | None) -> None:
         self.dim = None if dim is None else axis_of(dim, weight.ndim)
-        self.original0 = Parameter(self._length(weight.detach()).to(weight.dtype), weight.requires_grad)  # g
+        self.original0 = Parameter(_length(weight.detach(), self.dim).to(weight.dtype), weight.requires_grad)  # g
         self.original1 = weight  # v
         if not self.original0.all():
             raise ValueError("weight norm needs a direction, but part of this weight is all zeros; initialize it first")
 
-    def _length(self, v: Tensor) -> Tensor:
-        others = [axis for axis in range(v.ndim) if axis != self.dim]
-        return widened(v).square().sum(others, keepdim=self.dim is not None).sqrt()
-
     def forward(self) -> Tensor:
-        g, v = self.original0, self.original1
-        return (v * (g / self._length(v))).to(v.dtype)
+        return rescaled(self.original0, self.original1, self.dim)
+
+
+def _length(v: Tensor, dim: int | None) -> Tensor:
+    others = [axis for axis in range(v.ndim) if axis != dim]
+    return widened(v).square().sum(others, keepdim=dim is not None).sqrt() if others else widened(v).abs()
+
+
+def rescaled(g: Tensor, v: Tensor, dim: int | None) -> Tensor:
+    """g * v / |v|"""
+    return (v * (g / _length(v, dim))).to(v.dtype)
 
 
 class _Transformed(Module):
@@ -104,36 +113,40 @@ class _DivideBySigma(Module):
 
     def __init__(self, weight: Tensor, dim: int, n_power_iterations: int, eps: float) -> None:
         self.dim, self.n_power_iterations, self.eps = dim, n_power_iterations, eps
-        matrix = self._as_matrix(weight)
+        matrix = as_matrix(weight, dim)
         for name, length in zip(("_u", "_v"), matrix.shape, strict=True):
             self.register_buffer(name, unit(randn(length).to(matrix), dim=0, eps=eps))
-        self._iterate(matrix, times=15)
-
-    def _as_matrix(self, weight: Tensor) -> Tensor:
-        others = [axis for axis in range(weight.ndim) if axis != self.dim]
-        return weight.permute(self.dim, *others).reshape(weight.shape[self.dim], -1)
-
-    @no_grad()
-    @autocast(False)
-    def _iterate(self, matrix: Tensor, times: int) -> None:
-        u, v = self._u, self._v
-        for _ in range(times):
-            u = unit(matrix @ v, dim=0, eps=self.eps)
-            v = unit(matrix.T @ u, dim=0, eps=self.eps)
-        healthy = v.norm() > 0  # from NaN or zeros the iteration would never recover
-        self._u.copy_(u.where(healthy, self._u))
-        self._v.copy_(v.where(healthy, self._v))
+        iterate(matrix, self._u, self._v, 15, eps)
 
     @autocast(False)
     def forward(self, weight: Tensor) -> Tensor:
-        matrix = self._as_matrix(weight)
+        matrix = as_matrix(weight, self.dim)
         if self.training:
-            self._iterate(matrix, self.n_power_iterations)
+            iterate(matrix, self._u, self._v, self.n_power_iterations, self.eps)
         u, v = self._u.clone(), self._v.clone()  # a GAN iterates again before this call's backward pass
         return weight / u.dot(matrix @ v)
 
 
-def _parameter(module: Module, name: str) -> Parameter:
+def as_matrix(weight: Tensor, dim: int) -> Tensor:
+    """With a row for each index of `dim`."""
+    others = [axis for axis in range(weight.ndim) if axis != dim]
+    return weight.permute(dim, *others).reshape(weight.shape[dim], -1)
+
+
+@no_grad()
+@autocast(False)
+def iterate(matrix: Tensor, u: Tensor, v: Tensor, times: int, eps: float) -> None:
+    """Move u and v toward the first singular vectors, in place."""
+    new_u, new_v = u, v
+    for _ in range(times):
+        new_u = unit(matrix @ new_v, dim=0, eps=eps)
+        new_v = unit(matrix.T @ new_u, dim=0, eps=eps)
+    healthy = new_v.norm() > 0  # from NaN or zeros the iteration would never recover
+    u.copy_(new_u.where(healthy, u))
+    v.copy_(new_v.where(healthy, v))
+
+
+def parameter_of(module: Module, name: str) -> Parameter:
     weight = vars(module).get(name)
     if isinstance(weight, Parameter):
         return weight
@@ -144,7 +157,7 @@ def _parameter(module: Module, name: str) -> Parameter:
     raise ValueError(f"{type(module).__name__} has no parameter {name!r}; pass one layer, such as a Linear or Conv2d")
 
 
-def _output_axis(module: Module, weight: Tensor, dim: int | None) -> int:
+def output_axis(module: Module, weight: Tensor, dim: int | None) -> int:
     if dim is None:
         return 1 if isinstance(module, ConvTranspose2d) else 0
     return axis_of(dim, weight.ndim)
@@ -164,36 +177,37 @@ def _install_properties(module: Module) -> None:
     plain = vars(type(module)).get("_plain_class", type(module))
     properties = {name: _computed(name) for name, _ in vars(module)["parametrizations"].named_children()}
     if properties:
-        members = {**properties, "_plain_class": plain, "_upgrade_state": _rename_older_keys}
+        members = {**properties, "_plain_class": plain, "_load_from_state_dict": _load_older_keys_too}
         module.__class__ = type(f"Parametrized{plain.__name__}", (plain,), members)
     else:
         module.__class__ = plain
         delattr(module, "parametrizations")
 
 
-def _computed(name: str) -> property:
-    advice = (
+def _advice(name: str) -> str:
+    return (
         f"{name} is computed at each use, so a write to it would be lost. Initialize the layer before you apply the "
-        f"norm, change the tensors in layer.parametrizations.{name}, or work on a clone()."
+        "norm, change the tensors in layer.named_parameters(), or work on a clone()."
     )
 
-    def compute(module: Any) -> Tensor:
-        weight = getattr(module.parametrizations, name)()
-        weight._storage.read_only = advice
-        return weight
 
+def read_only(weight: Tensor, name: str) -> Tensor:
+    """Make a computed weight refuse writes."""
+    weight._storage.read_only = _advice(name)
+    return weight
+
+
+def _computed(name: str) -> property:
     def refuse(module: Module, value: Any) -> None:
-        raise TypeError(advice)
+        raise TypeError(_advice(name))
 
-    return property(compute, refuse)
+    return property(lambda module: read_only(getattr(module.parametrizations, name)(), name), refuse)
 
 
-def _rename_older_keys(module: Any, state: dict[str, Any], prefix: str) -> None:
-    """PyTorch's first weight_norm and spectral_norm stored these tensors beside the layer's own."""
-    module._plain_class._upgrade_state(module, state, prefix)
+def _load_older_keys_too(module: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     for name, recipe in module.parametrizations.named_children():
-        older = {"g": "original0", "v": "original1"}
-        older = older if isinstance(recipe, _WeightNorm) else {"orig": "original", "u": "0._u", "v": "0._v"}
+        older = WEIGHT_NORM_KEYS if isinstance(recipe, WeightNorm) else SPECTRAL_NORM_KEYS
         if all(f"{prefix}{name}_{old}" in state for old in older):
             for old, new in older.items():
                 state[f"{prefix}parametrizations.{name}.{new}"] = state.pop(f"{prefix}{name}_{old}")
+    module._plain_class._load_from_state_dict(module, state, prefix, *rest)
