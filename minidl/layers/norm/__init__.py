@@ -9,9 +9,10 @@ from minidl.layers.norm.group import GroupNorm
 from minidl.layers.norm.instance import InstanceNorm1d, InstanceNorm2d
 from minidl.layers.norm.layer import LayerNorm, RMSNorm
 from minidl.layers.norm.local_response import LocalResponseNorm
+from minidl.layers.norm.precise import recalibrate_statistics
 from minidl.layers.norm.registry import make_norm, norm_names, register_norm
 from minidl.layers.norm.renorm import BatchRenorm
-from minidl.layers.norm.statistics import hold_statistics, recalibrate_statistics
+from minidl.layers.norm.statistics import hold_statistics
 from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.weights import remove_parametrizations, spectral_norm, weight_norm, weight_standardization

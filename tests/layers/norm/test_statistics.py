@@ -93,3 +93,75 @@ def test_failed_recalibration_changes_nothing():
     assert (snapshot(norm), norm.training, norm._has_hooks()) == (before, False, False)
     with pytest.raises(ValueError, match="no norm with running statistics"):
         nn.recalibrate_statistics(nn.LayerNorm(2), [minidl.randn(4, 2)])
+
+
+class DeviationNorm(nn.BatchNorm1d):
+    """Keeps a mean deviation where batch norm keeps a variance."""
+
+    def forward(self, x):
+        if self.training:
+            self.running_mean.lerp_(x.mean(0), self.momentum)
+            self.running_var.lerp_((x - x.mean(0)).abs().mean(0), self.momentum)
+        return (x - self.running_mean) / self.running_var
+
+
+class PlainNorm(nn.Module):
+    """The same under other names, beside a constant and a count, at a rate that it does not show."""
+
+    def __init__(self, features):
+        for name, start in (("centre", 0.0), ("spread", 1.0), ("constant", 3.0), ("count", 0.0)):
+            self.register_buffer(name, minidl.full((features,), start))
+
+    def forward(self, x):
+        if self.training:
+            self.centre = 0.99 * self.centre + 0.01 * x.mean(0)
+            self.spread = 0.99 * self.spread + 0.01 * (x - x.mean(0)).abs().mean(0)
+            self.count += 1
+        return (x - self.centre) / self.spread
+
+
+@pytest.mark.parametrize("kind", [DeviationNorm, PlainNorm])
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_users_norm_is_recalibrated_to_its_own_statistics(kind, pooled, device):
+    batches = [1e3 * draw(size, 3, seed=size, dtype=minidl.float32, device=device) + 500 for size in (8, 24)]
+    norm = kind(3).to(device).eval()
+    before = snapshot(norm)
+    nn.recalibrate_statistics(norm, [*batches, batches[0] * np.nan], pooled=pooled)
+    own = [(x.mean(0), abs(x - x.mean(0)).mean(0)) for x in map(values, batches)]
+    changed = [value for name, value in snapshot(norm).items() if value != before[name]]
+    assert_close(changed, np.average(own, 0, (8, 24) if pooled else None), 1e-4)
+    assert not norm.training and "forward" not in vars(norm)
+
+
+def test_whitening_and_instance_norm_are_recalibrated_to_their_own_statistics():
+    x = 3 * draw(6, 2, 5) + draw(6, 2, 1, seed=1)
+    whiten, instance = nn.DecorrelatedBatchNorm(1, 2).double(), nn.InstanceNorm1d(2, track_running_stats=True).double()
+    for norm in (whiten, instance):
+        nn.recalibrate_statistics(norm, [x])
+    assert_close(whiten.running_covariance[0], np.cov(values(x).swapaxes(0, 1).reshape(2, -1)))
+    assert_close(instance.running_var, values(x).var(2, ddof=1).mean(0))
+
+
+def test_a_model_with_constant_buffers_is_recalibrated_without_dropout():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(nn.functional.dropout(x, 0.5, self.training) * self.scale)
+
+    model, x = Scaled(nn.BatchNorm1d(2)).double(), draw(9, 2)
+    model.register_buffer("scale", minidl.tensor(2.0))
+    nn.recalibrate_statistics(model, [x])
+    assert_close(model[0].running_var, 4 * values(x).var(0))
+
+
+def test_a_buffer_that_is_no_running_average_is_refused():
+    class Peak(nn.Module):
+        def forward(self, x):
+            self.peak = self.peak.maximum(x.amax(0)) if self.training else self.peak
+            return x / self.peak
+
+    model = nn.Sequential(nn.BatchNorm1d(2), Peak())
+    model[1].register_buffer("peak", minidl.full((2,), 0.1))
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=r"Peak\.peak.*no running average"):
+        nn.recalibrate_statistics(model, [draw(9, 2, dtype=minidl.float32)])
+    assert snapshot(model) == before
