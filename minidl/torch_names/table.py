@@ -1,5 +1,6 @@
 """PyTorch's modules, each with the homes of its names: modules of minidl, or plain objects. The first home wins."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace as Names
 from typing import Any
 
@@ -7,10 +8,17 @@ import numpy as np
 
 from minidl.backend.random import manual_seed
 from minidl.optim.lr_scheduler import LRScheduler
-from minidl.torch_names import amp, devices, parallel, tensors
+from minidl.torch_names import amp, devices, parallel, saving, tensors, weight_norms
 
 _VERSION = "+minidl"  # after the release whose names and behaviour minidl follows
 _RANDOM = Names(manual_seed=manual_seed, get_rng_state=devices.get_rng_state, set_rng_state=devices.set_rng_state)
+_FILES = Names(save=saving.save, load=saving.load)
+_WEIGHT_NORMS = Names(
+    weight_norm=weight_norms.weight_norm,
+    spectral_norm=weight_norms.spectral_norm,
+    remove_weight_norm=weight_norms.remove_norm,
+    remove_spectral_norm=weight_norms.remove_norm,
+)
 
 HOMES: dict[str, list[Any]] = {
     "torch": [
@@ -24,7 +32,9 @@ HOMES: dict[str, list[Any]] = {
             set_float32_matmul_precision=devices.hint,
             use_deterministic_algorithms=devices.use_deterministic_algorithms,
             bfloat16=tensors.bfloat16,
+            Tensor=tensors.TorchTensor,
         ),
+        _FILES,
         _RANDOM,
         tensors.types_on("cpu"),
         "minidl",
@@ -53,12 +63,13 @@ HOMES: dict[str, list[Any]] = {
     "torch.nn.modules.normalization": ["minidl.layers"],
     "torch.nn.parallel": [Names(DataParallel=parallel.DataParallel), parallel.Refusing("torch.nn.parallel")],
     "torch.nn.parameter": ["minidl.layers.parameter"],
-    "torch.nn.utils": ["minidl.layers.utils"],
+    "torch.nn.utils": [_WEIGHT_NORMS, "minidl.layers.utils"],
     "torch.nn.utils.parametrizations": ["minidl.layers.utils.parametrizations"],
     "torch.optim": ["minidl.optim"],
     "torch.optim.lr_scheduler": [Names(_LRScheduler=LRScheduler), "minidl.optim.lr_scheduler"],
     "torch.optim.optimizer": ["minidl.optim"],
     "torch.random": [_RANDOM],
+    "torch.serialization": [_FILES, Names(add_safe_globals=devices.hint, safe_globals=nullcontext)],
     "torch.utils": [],
     "torch.utils.checkpoint": ["minidl.utils.checkpoint"],
     "torch.utils.data": [parallel.sampling, "minidl.data"],

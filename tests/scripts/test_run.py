@@ -7,6 +7,7 @@ import sys
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import minidl
@@ -131,7 +132,7 @@ def test_every_module_imports_and_gives_minidls_own_objects(torch):
         assert importlib.import_module(name).__name__ == name
     exec("from torch.nn.modules.batchnorm import _BatchNorm; from torch.nn import *", names)
     assert isinstance(names["BatchNorm2d"](2), names["_BatchNorm"]) and names["functional"] is torch.nn.functional
-    assert torch.Tensor is minidl.Tensor and not hasattr(minidl.nn, "DataParallel")
+    assert torch.Tensor == minidl.Tensor and not hasattr(minidl.nn, "DataParallel")
     assert isinstance(torch.device("cpu"), torch.device)
 
 
@@ -141,6 +142,31 @@ def test_the_old_tensor_types_make_convert_and_tell_tensors(torch, device):
     assert x.requires_grad and x.device == device and isinstance(x, kinds.FloatTensor) and not x.is_xpu
     assert not isinstance(x, kinds.LongTensor) and kinds.LongTensor(2, 3).tolist() == [[0] * 3] * 2
     assert x.type(torch.ByteTensor).numpy().tobytes() == b"\1\2" and x.type(torch.int64).device == device
+    assert x.long().type() == ("torch.cuda.LongTensor" if device == "cuda" else "torch.LongTensor")
+    assert isinstance(torch.ones(1).long().type(x.type()), kinds.FloatTensor)
+
+
+def test_torch_tensor_converts_an_array_and_still_stands_for_every_tensor(torch):
+    assert (torch.Tensor(np.array([200], np.uint8)) * 2).tolist() == [400]
+    for dtype, after in ((np.float64, 0), (np.float32, 1)):  # PyTorch shares memory only if nothing is converted
+        x = torch.Tensor(array := np.zeros(1, dtype))
+        x += 1
+        assert (type(x), x.dtype, array[0]) == (minidl.Tensor, minidl.float32, after)
+    assert minidl.Tensor(array := np.zeros(1, np.uint8)).array is array
+    assert [torch.Tensor(*sizes).shape for sizes in [(), (2, 3), (np.int64(2),), (x.shape,)]] == [
+        (0,),
+        (2, 3),
+        (2,),
+        (1,),
+    ]
+
+    class Own(torch.Tensor):
+        pass
+
+    assert isinstance(torch.nn.Parameter(x), torch.Tensor | None) and not isinstance(array, torch.Tensor)
+    assert isinstance(Own([1]), Own) and not isinstance(x, Own) and type(x) in {torch.Tensor}
+    torch.Tensor.doubled = lambda self: torch.Tensor.mul(self, 2)
+    assert x.doubled().item() == 2
 
 
 def test_the_random_state_can_be_saved_and_restored(torch, tmp_path):
