@@ -69,6 +69,11 @@ class Adam(Optimizer):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self.eps_before_correction = eps_before_correction
 
+    def _refuse_absent_settings(self, group: dict[str, Any]) -> None:
+        super()._refuse_absent_settings(group)
+        if group.get("decoupled_weight_decay") and group["weight_decay"] and not self._decoupled:
+            raise ValueError("Adam adds the weight decay to the gradient. For decoupled_weight_decay, use AdamW.")
+
     def _update(self, params: list[Tensor], settings: dict[str, Any]) -> None:
         state = [self._state_of(params, name) for name in ("exp_avg", "exp_avg_sq", "step")]
         _adam_update(params, *state, **settings, decoupled=self._decoupled, eps_first=self.eps_before_correction)

@@ -1,15 +1,18 @@
 """Learning-rate schedules. Call `step()` after the optimizer's, once an epoch or once a batch."""
 
+import copy
 import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsFloat
 
+import numpy as np
+
 from minidl.optim.optimizer import Optimizer
 
 _SCHEDULED = ("lr", "momentum", "betas")
-_NOT_SAVED = ("optimizer", "lr_lambdas", "_is_resumed", "_overwrote")
+_NOT_SAVED = ("optimizer", "lr_lambdas", "_is_initial", "_is_resumed", "_overwrote")
 
 
 class LRScheduler:
@@ -100,7 +103,9 @@ class LRScheduler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if missing := self.state_dict().keys() - state_dict.keys():
             raise ValueError(f"the state lacks {sorted(missing)}, so it is not from a {type(self).__name__}")
-        saved = {name: value for name, value in state_dict.items() if name not in _NOT_SAVED}  # PyTorch's has more
+        self._take({name: value for name, value in state_dict.items() if name not in _NOT_SAVED})  # PyTorch's has more
+
+    def _take(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved, _is_resumed=True)
         loaded = getattr(self.optimizer, "_loaded_rates", None)
         if loaded is None:  # the optimizer's own state comes later, or not at all
@@ -138,15 +143,15 @@ class MultiStepLR(LRScheduler):
     def __init__(
         self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
-        self.milestones, self.gamma = list(milestones), gamma
+        self.milestones, self.gamma = Counter(milestones), gamma
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(self.gamma ** self.milestones.count(self.last_epoch))
+        return self._scaled(self.gamma ** self.milestones[self.last_epoch])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.milestones = list(Counter(self.milestones).elements())  # PyTorch saves a dict of counts
+        self.milestones = Counter(self.milestones)  # a file may hold them as a dict or a list
 
 
 class ExponentialLR(LRScheduler):
@@ -208,6 +213,17 @@ class LambdaLR(LRScheduler):
     def get_lr(self) -> list[float]:
         return [lr * float(factor(self.last_epoch)) for lr, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
+    def state_dict(self) -> dict[str, Any]:
+        """A factor that is an object may keep numbers of its own, which are saved too."""
+        kept = [getattr(factor, "__dict__", {}).items() for factor in self.lr_lambdas]
+        numbers = [{name: value for name, value in each if isinstance(value, int | float)} for each in kept]
+        return super().state_dict() | {"lr_lambdas": numbers}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({"lr_lambdas": None} | state_dict)
+        for factor, attributes in zip(self.lr_lambdas, state_dict.get("lr_lambdas", ()), strict=False):
+            getattr(factor, "__dict__", {}).update(attributes or {})
+
 
 class CosineAnnealingLR(LRScheduler):
     """eta_min + (first rate - eta_min) * (1 + cos(pi * steps / T_max)) / 2 (arXiv:1608.03983)."""
@@ -250,14 +266,20 @@ class SequentialLR(LRScheduler):
         return current.get_last_lr()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"schedulers": [each.state_dict() for each in self.schedulers]}
+        state = super().state_dict()
+        state["_schedulers"] = [each.state_dict() for each in state.pop("schedulers")]  # under PyTorch's keys
+        state["_milestones"] = state.pop("milestones")
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if len(state_dict.get("schedulers", ())) != len(self.schedulers):
+        # minidl 0.2 saved these two keys without the underscore.
+        parts, milestones = (state_dict.get(f"_{key}", state_dict.get(key, ())) for key in ("schedulers", "milestones"))
+        if len(parts) != len(self.schedulers):
             raise ValueError(f"the state is not from a SequentialLR of {len(self.schedulers)} schedules")
-        for scheduler, state in zip(self.schedulers, state_dict["schedulers"], strict=True):
+        for scheduler, state in zip(self.schedulers, parts, strict=True):
             scheduler.load_state_dict(state)
-        super().load_state_dict(state_dict | {"schedulers": self.schedulers})
+        own = {"schedulers": self.schedulers, "milestones": list(milestones), "base_lrs": self.schedulers[0].base_lrs}
+        self._take({key: state_dict[key] for key in ("last_epoch", "_last_lr")} | own)
 
     def _adopt(self, groups: list[dict[str, Any]]) -> None:
         for scheduler in self.schedulers:
@@ -299,6 +321,9 @@ class OneCycleLR(LRScheduler):
         self.final_div_factor = final_div_factor
         for group, peak in zip(optimizer.param_groups, self.max_lrs, strict=True):
             group["initial_lr"] = peak / div_factor
+            # PyTorch's schedule reads these from the optimizer's state.
+            group.update(max_lr=peak, min_lr=group["initial_lr"] / final_div_factor)
+            group.update(base_momentum=base_momentum, max_momentum=max_momentum)
         super().__init__(optimizer)
 
     def _between(self, start: float, peak: float, end: float) -> float:
@@ -321,6 +346,20 @@ class OneCycleLR(LRScheduler):
             raise ValueError(f"OneCycleLR was stepped more than its {self.total_steps} total_steps; raise that number")
         super().step()
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """PyTorch's state lacks the peaks, so this schedule must have been made with the same ones."""
+        if phases := state_dict.get("_schedule_phases"):
+            state_dict = self.state_dict() | state_dict | {"base_lrs": self.base_lrs}
+            state_dict["peak_step"] = phases[0]["end_step"]
+            state_dict["anneal_strategy"] = state_dict.get("_anneal_func_type", self.anneal_strategy)
+            trial = copy.copy(self)
+            vars(trial).update(state_dict)
+            fits = len(phases) == 2 and state_dict["cycle_momentum"] == bool(self.momenta)
+            if not (fits and np.allclose(trial.get_lr(), state_dict["_last_lr"], atol=1e-12)):
+                raise ValueError("make this OneCycleLR with the settings of the saved one. minidl lacks three_phase.")
+            state_dict = {name: state_dict[name] for name in self.state_dict()}
+        super().load_state_dict(state_dict)
+
     _adopt = LRScheduler._refuse_new_groups
 
     def _set(self, rates: list[float]) -> None:
@@ -334,7 +373,8 @@ class OneCycleLR(LRScheduler):
 class ReduceLROnPlateau(LRScheduler):
     """Multiplies the rate by `factor` once the metric given to `step` has not improved for over `patience` calls.
 
-    To improve is to fall (or, in mode "max", rise) by more than `threshold` times the size of the best value so far.
+    To improve is to fall (or, in mode "max", rise) by more than `threshold` times the size of the best value so far,
+    or by more than `threshold` itself in the `threshold_mode` "abs". A cut of at most `eps` is left out.
     """
 
     def __init__(
@@ -344,14 +384,20 @@ class ReduceLROnPlateau(LRScheduler):
         factor: float = 0.1,
         patience: int = 10,
         threshold: float = 1e-4,
-        *,
+        threshold_mode: str = "rel",
         cooldown: int = 0,
-        min_lr: float = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
     ) -> None:
         if mode not in ("min", "max") or not 0 <= factor < 1:
             raise ValueError(f'need mode "min" or "max" and a factor below 1, got {mode!r}, {factor}')
+        if threshold_mode not in ("rel", "abs"):
+            raise ValueError(f'threshold_mode must be "rel" or "abs", got {threshold_mode!r}')
+        if isinstance(min_lr, Sequence) and len(min_lr) != len(optimizer.param_groups):
+            raise ValueError(f"min_lr takes one number, or one for each of the optimizer's groups; got {min_lr}")
         self.optimizer, self.mode, self.factor, self.patience = optimizer, mode, factor, patience
-        self.threshold, self.cooldown, self.min_lr = threshold, cooldown, min_lr
+        self.threshold, self.threshold_mode = threshold, threshold_mode
+        self.cooldown, self.min_lr, self.eps = cooldown, min_lr, eps
         self.best = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
         self._last_lr = self._scaled(1)
@@ -360,12 +406,24 @@ class ReduceLROnPlateau(LRScheduler):
         self._advance()
         value, sign = float(metrics), -1 if self.mode == "min" else 1
         self.num_bad_epochs += 1
-        if sign * value > sign * self.best * (1 + math.copysign(self.threshold, sign * self.best)):
+        best = sign * self.best
+        bar = (
+            best + self.threshold if self.threshold_mode == "abs" else best * (1 + math.copysign(self.threshold, best))
+        )
+        if sign * value > bar:
             self.best, self.num_bad_epochs = value, 0
         if self.cooldown_counter:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
         rates = self._scaled(1)
         if self.num_bad_epochs > self.patience:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            rates = [min(lr, max(lr * self.factor, self.min_lr)) for lr in rates]
+            floors = self.min_lr if isinstance(self.min_lr, Sequence) else [self.min_lr] * len(rates)
+            cuts = [max(lr * self.factor, floor) for lr, floor in zip(rates, floors, strict=True)]
+            rates = [cut if lr - cut > self.eps else lr for lr, cut in zip(rates, cuts, strict=True)]
         self._set(rates)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        lacking: dict[str, Any] = {"threshold_mode": "rel", "eps": 0}  # from the states of minidl 0.2
+        if floors := state_dict.get("min_lrs"):  # PyTorch's name
+            lacking["min_lr"] = floors[0] if len(set(floors)) == 1 else floors
+        super().load_state_dict(lacking | state_dict)

@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from minidl.ops.creation import zeros
+from minidl.ops.creation import full, zeros
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32, widened
 from minidl.tensor.modes import enable_grad
+
+# Settings of PyTorch's optimizers that change a step, and that may arrive in a group or a saved state.
+_ABSENT_SETTINGS = ("amsgrad", "dampening", "maximize", "differentiable")
 
 
 class Optimizer:
@@ -57,6 +60,13 @@ class Optimizer:
         for name in ("lr", "eps", "momentum", "weight_decay"):
             if not group.get(name, 0) >= 0:
                 raise ValueError(f"{name} must be 0 or more, got {group[name]}")
+        self._refuse_absent_settings(group)
+
+    def _refuse_absent_settings(self, group: dict[str, Any]) -> None:
+        is_built_in = type(self)._update is not Optimizer._update  # a user's own `step` may read any setting
+        for name in _ABSENT_SETTINGS:
+            if is_built_in and group.get(name) and name not in self.defaults:
+                raise ValueError(f"minidl's {type(self).__name__} lacks {name}={group[name]}. Leave that setting out.")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, which otherwise add up over backward passes."""
@@ -83,6 +93,8 @@ class Optimizer:
             state = self.state[p]
             if name not in state:
                 state[name] = zeros((), device=p.device) if name == "step" else p.new_zeros(p.shape)
+            if not isinstance(state[name], Tensor):  # before 1.12, PyTorch saved the step as a number
+                state[name] = full((), float(state[name]), device=p.device)
             if state[name].array.dtype == float16:
                 state[name] = widened(state[name])
             if type(state[name].array) is not type(p.array):
@@ -95,8 +107,6 @@ class Optimizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)  # optimizers written for PyTorch call this through super()
-        if "_param_groups" in state:  # pickled by release 0.1.0
-            self.param_groups = vars(self).pop("_param_groups")
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
@@ -117,6 +127,8 @@ class Optimizer:
             raise ValueError(f"the state has groups of {saved_sizes} parameters, but this optimizer has {sizes}")
         if missing := self.defaults.keys() - groups[0].keys():
             raise ValueError(f"the state lacks {sorted(missing)}, so it is not from a {type(self).__name__} optimizer")
+        for group in groups:
+            self._refuse_absent_settings(group)
         parameter_of = dict(zip((n for group in groups for n in group["params"]), self._parameters(), strict=True))
         state = {
             parameter_of[number]: {name: _fitted(name, value, parameter_of[number]) for name, value in entry.items()}

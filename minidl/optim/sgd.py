@@ -50,6 +50,12 @@ class SGD(Optimizer):
             raise ValueError("nesterov=True needs a momentum above 0")
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov})
 
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        for group in state["param_groups"]:
+            group.setdefault("dampening", 0)  # PyTorch's SGD cannot go on from a state without it
+        return state
+
     def _update(self, params: list[Tensor], settings: dict[str, Any]) -> None:
         velocities = self._state_of(params, "momentum_buffer") if settings["momentum"] else []
         _sgd_update(params, velocities, **settings)

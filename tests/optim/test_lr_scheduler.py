@@ -6,6 +6,7 @@ import io
 import pytest
 
 import minidl
+from minidl.torch_names import saving
 from tests.oracle import from_pytorch
 
 SCHEDULES = [
@@ -61,7 +62,14 @@ def test_resuming_by_last_epoch_matches_pytorch(spelling):
     assert resumed(minidl) == pytest.approx(resumed(pytest.importorskip("torch")), rel=1e-9, abs=1e-15)
 
 
-@pytest.mark.parametrize("options", ["patience=1", "'max', 0.5, 0, 0.1, cooldown=1, min_lr=0.06"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "patience=1",
+        "'max', 0.5, 0, 0.1, cooldown=1, min_lr=0.06",
+        "'min', 0.5, 0, 1.5, 'abs', 0, [0.03, 0.01], 0.05",
+    ],
+)
 def test_plateaus_match_pytorch(options):
     def rates(library):
         _, scheduler = build(library, f"ReduceLROnPlateau(o, {options})")
@@ -166,3 +174,48 @@ def test_a_state_in_pytorchs_form_goes_on(name, setting, changes, rate):
     schedule.load_state_dict(schedule.state_dict() | changes)
     schedule.step()
     assert schedule.get_last_lr() == pytest.approx([rate])
+
+
+PLATEAU = "ReduceLROnPlateau(o, patience=1, threshold=2, threshold_mode='abs', min_lr=[0.002, 0.01])"
+
+
+@pytest.mark.parametrize("is_from_pytorch", [True, False])
+@pytest.mark.parametrize("steps", [2, 5])
+@pytest.mark.parametrize("spelling", [*SCHEDULES, PLATEAU])
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_a_run_goes_on_in_the_other_library(spelling, steps, is_from_pytorch):
+    torch = pytest.importorskip("torch")
+
+    def rates(parts, steps):
+        if spelling != PLATEAU:
+            return follow(parts, steps)
+        return [lr for metric in range(steps) for lr in parts[1].step(-metric / 9) or parts[1].get_last_lr()]
+
+    first, second = (torch, minidl) if is_from_pytorch else (minidl, torch)
+    before, after, file = build(first, spelling), build(second, spelling), io.BytesIO()
+    rates(before, steps)
+    (torch if is_from_pytorch else saving).save([part.state_dict() for part in before], file)
+    for part, state in zip(after, second.load(io.BytesIO(file.getvalue())), strict=True):
+        part.load_state_dict(state)
+    assert rates(after, 6) == pytest.approx(rates(before, 6), rel=1e-9, abs=1e-15)
+
+
+@pytest.mark.parametrize("theirs", ["OneCycleLR(o, 2, 12)", "OneCycleLR(o, 1, 12, three_phase=True)"])
+def test_another_cycle_from_pytorch_is_refused(theirs):
+    (_, ours), (_, theirs) = build(minidl, "OneCycleLR(o, 1, 12)"), build(pytest.importorskip("torch"), theirs)
+    with pytest.raises(ValueError, match="settings of the saved one"):
+        ours.load_state_dict(theirs.state_dict())
+
+
+def test_the_numbers_that_a_factor_keeps_are_saved():
+    class Halving:
+        factor = 2.0
+
+        def __call__(self, _):
+            self.factor /= 2
+            return self.factor
+
+    before, after = (minidl.optim.lr_scheduler.LambdaLR(build(minidl, "")[0], Halving()) for _ in range(2))
+    before.step()
+    after.load_state_dict(before.state_dict())
+    assert after.lr_lambdas[0].factor == before.lr_lambdas[0].factor == 1 / 8

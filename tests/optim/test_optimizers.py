@@ -164,3 +164,30 @@ def test_hints_about_speed_change_nothing(name, settings):
     train(params, plain, range(3))
     train(twins, hinted, range(3))
     assert [p.tolist() for p in params] == [p.tolist() for p in twins]
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("SGD", "dampening"), ("SGD", "maximize"), ("Adam", "amsgrad"), ("Adam", "decoupled_weight_decay")],
+)
+def test_a_setting_that_would_be_ignored_is_refused(name, setting):
+    make, w = getattr(optim, name), minidl.ones(1, requires_grad=True)
+    with pytest.raises(ValueError, match=setting):
+        make([{"params": [w], setting: True}], weight_decay=0.1)
+    optimizer = make([w], lr=0.5, weight_decay=0.1)
+    state = optimizer.state_dict()
+    state["param_groups"][0].update({setting: True, "lr": 2})
+    with pytest.raises(ValueError, match=setting):
+        optimizer.load_state_dict(state)
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_step_count_that_was_saved_as_a_number_goes_on():
+    w = minidl.ones(1, requires_grad=True)
+    w.grad, optimizer = minidl.ones(1), optim.Adam([w], lr=0.25)
+    optimizer.step()
+    state = optimizer.state_dict()
+    state["state"][0]["step"] = 1
+    optimizer.load_state_dict(state)
+    optimizer.step()
+    assert w.item() == pytest.approx(0.5)  # with a constant gradient, each step has the size lr
