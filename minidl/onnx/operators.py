@@ -15,6 +15,7 @@ from minidl.ops.indexing import Index
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Shape
+from minidl.tensor.dtypes import boolean, int32, uint8
 
 Recorder = Any  # which imports this file
 Translation = Callable[..., Any]
@@ -47,7 +48,7 @@ def _logical(kind: str) -> Translation:
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Log", "Sign", "Floor", "Ceil", "Round")
 _CURVES = ("Sin", "Cos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Erf")
-_OTHERS = ("Relu", "Sigmoid", "Softplus", "Where", "IsNaN", "MatMul")
+_OTHERS = ("Softplus", "IsNaN", "MatMul")
 _RENAMED = {"maximum": "Max", "minimum": "Min", "eq": "Equal", "lt": "Less", "gt": "Greater"}
 _RENAMED |= {"le": "LessOrEqual", "ge": "GreaterOrEqual"}
 
@@ -56,23 +57,69 @@ TRANSLATIONS |= {name: _directly(kind) for name, kind in _RENAMED.items()}
 TRANSLATIONS |= {"and": _logical("And"), "or": _logical("Or"), "xor": _logical("Xor"), "bitwise_not": _logical("Not")}
 TRANSLATIONS |= {
     "ne": lambda r, y, a, b: r.node("Not", r.node("Equal", a, b)),
-    "expm1": lambda r, y, x: r.node("Sub", r.node("Exp", x), _number(1, x)),
-    "log1p": lambda r, y, x: r.node("Log", r.node("Add", x, _number(1, x))),
-    "keep": lambda r, y, x, mask: r.node("Where", mask, x, _number(0, x)),
+    "keep": lambda r, y, x, mask: _where(r, y, mask, x, _number(0, x)),
+    "relu": lambda r, y, x: r.node("Relu", x) if x.is_floating_point() else r.node("Max", x, _number(0, x)),
     "isfinite": lambda r, y, x: r.node("Equal", r.node("Sub", x, x), _number(0, x)),  # inf - inf is NaN
 }
 
 
-@_translates("floor_divide")
-def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
-    if y.is_floating_point():
-        return r.node("Floor", r.node("Div", a, b))
-    return r.node("Div", r.node("Sub", a, r.node("Mod", a, b)), b)  # Div alone would round toward 0
+@_translates("where")
+def _where(r: Recorder, y: Tensor, mask: Tensor, a: Tensor, b: Tensor | np.ndarray) -> str:
+    if y.dtype == bool:  # for which onnxruntime has no Where
+        return r.node("Or", r.node("And", mask, a), r.node("And", r.node("Not", mask), b))
+    return r.node("Where", mask, a, b)
+
+
+@_translates("sigmoid")
+def _(r: Recorder, y: Tensor, x: Tensor) -> str:
+    """onnxruntime's Sigmoid is 0 from -18 down."""
+    return r.node("Reciprocal", r.node("Add", r.node("Exp", r.node("Neg", x)), _number(1, x)))
+
+
+@_translates("log1p")
+def _(r: Recorder, y: Tensor, x: Tensor) -> str:
+    power = r.node("Add", x, _number(1, x))
+    return _exact_near_zero(r, x, r.node("Log", power), r.node("Sub", power, _number(1, x)))
+
+
+@_translates("expm1")
+def _(r: Recorder, y: Tensor, x: Tensor) -> str:
+    power = r.node("Exp", x)
+    return _exact_near_zero(r, x, r.node("Sub", power, _number(1, x)), r.node("Log", power))
+
+
+def _exact_near_zero(r: Recorder, x: Tensor, rough: str, rounded: str) -> str:
+    """f(x), where `rough` is f(rounded) and `rounded` is what a sum with 1 left of x. Near 0, f is proportional."""
+    scaled = r.node("Mul", rough, r.node("Div", x, rounded))
+    exact = r.node("Where", r.node("Equal", rounded, _number(0, x)), x, scaled)
+    return r.node("Where", r.node("Less", r.node("Abs", x), _number(0.5, x)), exact, rough)
+
+
+def _fmod(r: Recorder, a: Tensor, b: Tensor) -> tuple[str, str]:
+    """The exact remainder with the sign of a, and where that sign is the opposite of b's."""
+    rest = r.node("Mod", a, b, fmod=1)
+    return rest, r.node("Less", r.node("Mul", rest, r.node("Sign", b)), _number(0, a))
 
 
 @_translates("remainder")
 def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
-    return r.node("Sub", a, r.node("Mul", TRANSLATIONS["floor_divide"](r, y, a, b), b))
+    if not y.is_floating_point():
+        return r.node("Mod", a, b)
+    rest, is_opposite = _fmod(r, a, b)
+    return r.node("Where", is_opposite, r.node("Add", rest, b), rest)
+
+
+@_translates("floor_divide")
+def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
+    """Div alone rounds integers toward 0, and rounds floats up to a whole number that does not quite fit."""
+    if not y.is_floating_point():
+        return r.node("Div", r.node("Sub", a, r.node("Mod", a, b)), b)
+    rest, is_opposite = _fmod(r, a, b)
+    quotient = r.node("Sub", r.node("Div", r.node("Sub", a, rest), b), r.node("Cast", is_opposite, to=y.dtype))
+    below = r.node("Floor", quotient)
+    is_nearer_above = r.node("Greater", r.node("Sub", quotient, below), _number(0.5, y))
+    whole = r.node("Where", is_nearer_above, r.node("Ceil", quotient), below)
+    return r.node("Where", r.node("Equal", b, _number(0, y)), r.node("Div", a, b), whole)
 
 
 # Shapes and indices
@@ -132,15 +179,22 @@ def _reduce(r: Recorder, kind: str, x: Any, axes: Shape, keepdim: bool = True) -
 
 TRANSLATIONS |= {
     "sum": lambda r, y, x, axes, shape: _reduce(r, "ReduceSum", x, axes, keepdim=y.ndim == x.ndim),
-    "extreme": lambda r, y, x, axes, largest: _reduce(r, "ReduceMax" if largest else "ReduceMin", x, axes),
     "log_softmax": lambda r, y, x, axes: r.node("LogSoftmax", x, axis=axes[0]) if len(axes) == 1 else None,
 }
 
 
 @_translates("any")
-def _(r: Recorder, y: Tensor, x: Tensor, *, axes: Shape, keepdim: bool) -> str:
-    ones = r.node("Cast", r.node("Cast", x, to=y.dtype), to=np.dtype(np.int32))
-    return r.node("Cast", _reduce(r, "ReduceMax", ones, axes, keepdim), to=y.dtype)
+def _any(r: Recorder, y: Tensor, x: Tensor | str, *, axes: Shape, keepdim: bool = True) -> str:
+    ones = r.node("Cast", r.node("Cast", x, to=boolean), to=int32)
+    return r.node("Cast", _reduce(r, "ReduceMax", ones, axes, keepdim), to=boolean)
+
+
+@_translates("extreme")
+def _(r: Recorder, y: Tensor, x: Tensor, *, axes: Shape, largest: bool) -> str:
+    extreme = _reduce(r, "ReduceMax" if largest else "ReduceMin", x, axes)
+    if not x.is_floating_point():
+        return extreme
+    return r.node("Where", _any(r, y, r.node("IsNaN", x), axes=axes), _number(math.nan, x), extreme)  # it may skip NaN
 
 
 @_translates("softmax")
@@ -157,7 +211,12 @@ def _(r: Recorder, y: Tensor, x: Tensor, *, axes: Shape, may_be_empty: bool) -> 
 @_translates("position")
 def _(r: Recorder, y: Tensor, x: Tensor, *, largest: bool, axis: int | None, keepdim: bool) -> str:
     values = r.node("Reshape", x, [-1]) if axis is None else x
-    return r.node("Reshape", r.node("ArgMax" if largest else "ArgMin", values, axis=axis or 0), y.shape)
+    position = r.node("ArgMax" if largest else "ArgMin", values, axis=axis or 0)
+    if x.is_floating_point():  # the first NaN wins, but ArgMax may skip it
+        is_nan = r.node("IsNaN", values)
+        first_nan = r.node("ArgMax", r.node("Cast", is_nan, to=int32), axis=axis or 0)
+        position = r.node("Where", _any(r, y, is_nan, axes=(axis or 0,)), first_nan, position)
+    return r.node("Reshape", position, y.shape)
 
 
 @_translates("argsort")
@@ -211,20 +270,28 @@ def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
     return r.node("Add", a, b)
 
 
-def _pool(r: Recorder, kind: str, x: Tensor, window: Window, **attributes: Any) -> str:
-    maps = x if x.ndim == 4 else r.node("Unsqueeze", x, [1])
-    pooled = r.node(kind, maps, **_sliding(window), **attributes)
-    return pooled if x.ndim == 4 else r.node("Squeeze", pooled, [1])
+def _pool(r: Recorder, kind: str, x: Tensor | str, ndim: int, window: Window, **attributes: Any) -> str:
+    if ndim == 4:
+        return r.node(kind, x, **_sliding(window), **attributes)
+    return r.node("Squeeze", _pool(r, kind, r.node("Unsqueeze", x, [1]), 4, window, **attributes), [1])
 
 
 @_translates("max_pool")
 def _(r: Recorder, y: Tensor, x: Tensor, *, window: Window) -> str:
-    return _pool(r, "MaxPool", x, window, dilations=window.dilation)
+    """onnxruntime's MaxPool skips NaN and never gives -inf. A second pool finds the windows that need them."""
+    largest = _pool(r, "MaxPool", x, x.ndim, window, dilations=window.dilation)
+    if not x.is_floating_point():
+        return largest
+    is_above = r.node("Cast", r.node("Greater", x, _number(-math.inf, x)), to=uint8)
+    ranks = r.node("Where", r.node("IsNaN", x), np.uint8(2), is_above)
+    rank = _pool(r, "MaxPool", ranks, x.ndim, window, dilations=window.dilation)
+    lost = r.node("Gather", np.array([-math.inf, 0, math.nan], x.dtype), r.node("Cast", rank, to=int32))
+    return r.node("Add", largest, lost)
 
 
 @_translates("avg_pool")
 def _(r: Recorder, y: Tensor, x: Tensor, *, window: Window, count_include_pad: bool) -> str:
-    return _pool(r, "AveragePool", x, window, count_include_pad=int(count_include_pad))
+    return _pool(r, "AveragePool", x, x.ndim, window, count_include_pad=int(count_include_pad))
 
 
 # Norms

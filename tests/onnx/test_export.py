@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy import special
 
 import minidl
 from minidl import nn
@@ -89,7 +90,7 @@ def test_every_model_goes(name, path):
         (lambda: nn.LayerNorm((5, 6)), "LayerNormalization"),
         (lambda: nn.InstanceNorm2d(4, affine=True), "InstanceNormalization"),
         (lambda: nn.GroupNorm(2, 4), "Reshape InstanceNormalization Mul Add Reshape"),
-        (lambda: nn.MaxPool2d((3, 2), 2, (1, 0)), "MaxPool"),
+        (lambda: nn.MaxPool2d((3, 2), 2, (1, 0)), "MaxPool Greater Cast IsNaN Where MaxPool Cast Gather Add"),
         (lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False), "AveragePool"),
         (lambda: nn.spectral_norm(nn.Conv2d(4, 2, 3)), "Conv"),
         (lambda: minidl.compile(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())), "BatchNormalization Relu"),
@@ -148,6 +149,38 @@ FORMULAS = {
 @pytest.mark.parametrize("function", FORMULAS.values(), ids=FORMULAS)
 def test_a_users_own_formula_goes(function, path):
     check(Formula(function), (3, 4), path)
+
+
+EDGES = [0, 1e-30, 1e-9, 3e-5, 0.1, 0.3, 0.75, 1, 5, 20, 80, 12582913, 1e30, np.inf]
+EDGES = np.array([*EDGES, *np.negative(EDGES), np.nan])
+PAIRS = np.stack(np.meshgrid(EDGES, EDGES), -1).reshape(-1, 2)
+AT_THE_EDGES = {
+    "log1p": (lambda x: x.log1p(), np.log1p),
+    "expm1": (lambda x: x.expm1(), np.expm1),
+    "sigmoid": (lambda x: x.sigmoid(), special.expit),
+    "floor division": (lambda x: x[:, 0] // x[:, 1], lambda x: x[:, 0] // x[:, 1]),
+    "remainder": (lambda x: x[:, 0] % x[:, 1], lambda x: x[:, 0] % x[:, 1]),
+    "amax": (lambda x: x.amax(1), lambda x: x.max(1)),
+    "amin": (lambda x: x.amin(1), lambda x: x.min(1)),
+    "max of all": (lambda x: x.max(), np.max),
+    "max with its place": (lambda x: x.max(1).values, lambda x: x.max(1)),
+    "argmax": (lambda x: x.argmax(1), lambda x: x.argmax(1)),
+    "argmin": (lambda x: x.argmin(1), lambda x: x.argmin(1)),
+    "argmax of all": (lambda x: x.argmax(), np.argmax),
+    "maximum": (lambda x: x[:, 0].maximum(x[:, 1]), lambda x: x.max(1)),
+    "relu": (lambda x: x.relu(), lambda x: x.clip(0)),
+    "sort": (lambda x: x.sort(1).values, np.sort),
+    "max pool": (lambda x: F.max_pool2d(x[:, None], (1, 2)).flatten(), lambda x: x.max(1)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("function", "oracle"), AT_THE_EDGES.values(), ids=AT_THE_EDGES)
+def test_tiny_huge_and_nan_values_come_out_as_in_numpy(function, oracle, dtype, path):
+    x = PAIRS.astype(dtype)
+    export(Formula(function), minidl.tensor(np.ones((1, 2), dtype)), path)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(run(path, x), oracle(x), rtol=4 * np.finfo(dtype).eps)
 
 
 def test_every_translation_is_of_an_op_that_exists():
