@@ -3,7 +3,8 @@
 graph        ONNX's nodes and constants, as plain data
 recorder     watches one call of a model, and has each op translated
 operators    the translations
-batch        makes one graph for any batch size out of the graphs for three
+samples      records the model on batches of several sizes
+batch        makes one graph for any batch size out of those recordings
 """
 
 import importlib.util
@@ -11,13 +12,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
-from minidl.backend.device import CPU, move
 from minidl.layers import Module
 from minidl.layers.norm.statistics import in_modes
-from minidl.onnx.batch import SIZES, for_any_batch
-from minidl.onnx.recorder import record
+from minidl.onnx.batch import for_any_batch
+from minidl.onnx.samples import recordings
 from minidl.system import replace_file
 from minidl.tensor import Tensor
 from minidl.tensor.core import require_tensor
@@ -41,16 +39,5 @@ def export(
     if importlib.util.find_spec("onnx") is None:
         raise RuntimeError("export needs minidl's extra `onnx`. Install it with `pip install onnx`.")
     with in_modes(model, training=()):
-        graph = for_any_batch([record(model, _batch_like(example, size)) for size in SIZES])
+        graph = for_any_batch(recordings(model, example))
     replace_file(Path(path).expanduser(), graph.serialized(type(model).__name__, metadata or {}))
-
-
-def _batch_like(example: Tensor, size: int) -> Tensor:
-    """Each batch has other values, so that one which reaches the output by way of NumPy cannot pass for a constant."""
-    rng, values = np.random.default_rng(size), move(example.array, CPU)
-    batch = rng.choice(values, size)
-    if batch.dtype.kind == "f":
-        batch = rng.normal(batch, values.std(dtype=float) or 1).astype(batch.dtype)
-    else:  # such as tokens, of which only those in the example are known to be valid
-        batch = rng.choice(values.ravel(), batch.shape)
-    return Tensor(move(batch, example.device))

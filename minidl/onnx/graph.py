@@ -34,6 +34,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
         self.ports: dict[str, Port] = {}
+        self.recorded_bytes = 0  # of the tensors that the recording held
         self._uses = Counter([INPUT, OUTPUT])
 
     def fresh_name(self, stem: str) -> str:
@@ -82,5 +83,6 @@ class Graph:
         try:
             onnx.checker.check_model(content, full_check=True)
         except onnx.shape_inference.InferenceError as error:  # such as an operator that lacks this dtype
-            raise ValueError(f"cannot export this model, as ONNX does not allow it: {str(error).strip()}") from error
+            remedy = "If an operator lacks a dtype, convert its input with .float() or .long()."
+            raise ValueError(f"cannot export this model, as ONNX does not allow it: {error}{remedy}") from error
         return content

@@ -22,6 +22,12 @@ Translation = Callable[..., Any]
 TRANSLATIONS: dict[str, Translation] = {}
 _ALL, _FAR = slice(None), 2**62
 
+# The dtypes that ONNX allows an operator, but for which onnxruntime has no code.
+_FLOAT32_ONLY = "Atan Sinh Cosh Asinh Erf Softplus Conv ConvTranspose AveragePool InstanceNormalization"
+_FOR_USUAL_INTEGERS = "Where Max Min ReduceSum ReduceMax ReduceMin ArgMax ArgMin TopK"
+UNLOADABLE = {kind: {"float64"} for kind in _FLOAT32_ONLY.split()}
+UNLOADABLE |= {kind: {"int16", "uint16", "uint32", "uint64"} for kind in _FOR_USUAL_INTEGERS.split()}
+
 
 def _translates(*names: str) -> Callable[[Translation], Translation]:
     def register(translation: Translation) -> Translation:
@@ -234,7 +240,7 @@ def _(r: Recorder, y: Tensor, x: Tensor) -> str:
 
 @_translates("linear")
 def _(r: Recorder, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    if weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+    if not y.is_floating_point() or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
         return None
     rows = x if x.ndim == 2 else r.node("Reshape", x, [-1, x.shape[-1]])
     product = r.node("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1)

@@ -1,26 +1,30 @@
 """Watches one call of a model. What depends on the input becomes nodes, and all else is computed into constants."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from minidl.autograd.function import _FunctionOp
 from minidl.backend.device import CPU, move
 from minidl.layers import Module
 from minidl.onnx.graph import INPUT, OUTPUT, Graph, Node, Port
-from minidl.onnx.operators import TRANSLATIONS
+from minidl.onnx.operators import TRANSLATIONS, UNLOADABLE
+from minidl.ops.creation import _choose, _draw
 from minidl.tensor import Tensor
 from minidl.tensor.core import Storage
 from minidl.tensor.fusable import Fusable
 from minidl.tensor.modes import Settings, Watcher, no_grad, switched, watched_by, watchers
 from minidl.tensor.primitive import Kind, Op, apply
+from minidl.tensor.writes import overwrite
 
-_RANDOM = {"draw", "choose"}
-_READERS = (
-    "item",
-    "tolist",
-    "numpy",
-)  # the methods by which values leave the ops. `if x` and `float(x)` call the first
+_READERS = ("item", "tolist", "numpy")  # the methods by which values leave the ops. `if x` and `float(x)` call item
+_State = tuple[Storage, int, int]
+
+
+class Refusal(ValueError):
+    """The model runs, but cannot be exported."""
 
 
 class _Varying(NamedTuple):
@@ -28,11 +32,12 @@ class _Varying(NamedTuple):
 
     tensor: Tensor
     name: str
-    state: tuple[Storage, int]  # its storage and that one's version, when it had the values of `name`
+    state: _State  # when it had the values of `name`
 
 
-def _state(x: Tensor) -> tuple[Storage, int]:
-    return x._storage, x._storage.version
+def _state(x: Tensor) -> _State:
+    """The checksum shows a write through `.array`, which the version does not count."""
+    return x._storage, x._storage.version, zlib.crc32(move(x.array, CPU).ravel("K"))
 
 
 def record(model: Module, x: Tensor) -> Graph:
@@ -53,6 +58,7 @@ def record(model: Module, x: Tensor) -> Graph:
     recorder.graph.nodes.append(Node("Identity", (recorder.name_of(y),), (OUTPUT,), {}, recorder.origin))
     recorder.graph.ports[OUTPUT] = Port(y.dtype, y.shape)
     recorder.graph.prune()
+    recorder.graph.recorded_bytes = sum(each.tensor.array.nbytes for each in recorder.varying.values())
     return recorder.graph
 
 
@@ -65,10 +71,11 @@ class Recorder(Watcher):
         self.graph = Graph()
         self.varying: dict[int, _Varying] = {}
         self.origin = ""
+        self._dtypes: set[str] = set()  # of the inputs of the op that is being translated
         self._paths = {id(layer): path for path, layer in model.named_modules()}
         self._layers: list[tuple[str, Module]] = [("", model)]
         self._labels: dict[int, tuple[Tensor, str]] = {id(p): (p, name) for name, p in model.named_parameters()}
-        self._constants: dict[tuple[int, tuple[Storage, int]], tuple[Tensor, str]] = {}
+        self._constants: dict[tuple[int, _State], tuple[Tensor, str]] = {}
         self._overwritten: set[Storage] = set()  # the storages that hold values from the input since a write
 
     # What the engine calls
@@ -85,12 +92,12 @@ class Recorder(Watcher):
 
     def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
         self.origin = f"the op {op.name} in {self._place()}"
-        if op.name in _RANDOM:
+        if op is _draw or op is _choose:
             self.refuse("it draws random numbers. Draw them only `if self.training`.")
-        if hasattr(op, "function"):  # an autograd.Function is the ops of its forward
+        if isinstance(op, _FunctionOp):  # an autograd.Function is the ops of its forward
             return op.run(inputs, settings)
-        if op.name == "overwrite" and any(map(self.varies, inputs)):
-            return self._overwrite(op, *inputs)
+        if op is overwrite and any(map(self.varies, inputs)):
+            return self._overwrite(*inputs)
         with switched(watchers, ()):
             outputs = apply(op, inputs, settings)
         indices = getattr(settings.get("index"), "arrays", ())
@@ -100,6 +107,7 @@ class Recorder(Watcher):
             return outputs
 
         arguments, own = op.arguments(inputs, settings) if isinstance(op, Fusable) else (inputs, settings)
+        self._dtypes = {x.dtype.name for x in inputs}
         translate = TRANSLATIONS.get(op.name)
         if (names := translate and translate(self, outputs[0], *arguments, **own)) is None:
             if isinstance(op, Fusable):
@@ -109,10 +117,10 @@ class Recorder(Watcher):
             self.follow(tensor, name)
         return outputs
 
-    def _overwrite(self, op: Op, values: Tensor, target: Tensor) -> list[Any]:
+    def _overwrite(self, values: Tensor, target: Tensor) -> list[Any]:
         """The end of a write such as `x += y`. From here on, x stands for the result."""
         name = self.name_of(values)
-        outputs = op.run([values, target], {})
+        outputs = overwrite.run([values, target], {})
         self._overwritten.add(target._storage)
         self.follow(target, name)
         return outputs
@@ -133,6 +141,9 @@ class Recorder(Watcher):
 
     def node(self, kind: str, *operands: Any, count: int = 1, **attributes: Any) -> str:
         """Add a node, and name the last of its `count` outputs. An operand is a name, a tensor, or a constant."""
+        for dtype in self._dtypes & UNLOADABLE.get(kind, set()):
+            remedy = "Export model.float() with a float32 example" if dtype == "float64" else "Convert it with .long()"
+            self.refuse(f"onnxruntime has no {kind} for {dtype}. {remedy}.")
         inputs = tuple(map(self.name_of, operands))
         outputs = tuple(self.graph.fresh_name(f"{self._layers[-1][0]}/{kind}") for _ in range(count))
         self.graph.nodes.append(Node(kind, inputs, outputs, attributes, self.origin))
@@ -151,7 +162,7 @@ class Recorder(Watcher):
                 self._constants[key] = x, self.constant(x, x.shape)
             return self._constants[key][1]
         if id(x) not in self.varying or self.varying[id(x)].state != _state(x):
-            self.refuse("its input was changed in place through a view or .data. Compute a new tensor instead.")
+            self.refuse("its input was changed in place through a view, .data or .array. Compute a new tensor instead.")
         return self.varying[id(x)].name
 
     def constant(self, x: Tensor, shape: Sequence[int]) -> str:
@@ -168,4 +179,4 @@ class Recorder(Watcher):
         return None
 
     def refuse(self, reason: str) -> NoReturn:
-        raise ValueError(f"cannot export {self.origin}: {reason}")
+        raise Refusal(f"cannot export {self.origin}: {reason}")

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import operator
 
 import numpy as np
 import pytest
@@ -142,6 +143,10 @@ FORMULAS = {
     "expanding": lambda x: x[:, :1].expand(x.shape).permute(2, 0, 1).double().detach().float().clone(),
     "in place": in_place,
     "a Function": Cube.apply,
+    "a share of the batch size": lambda x: x * (0.1 * len(x)),
+    "squeezing": lambda x: x * F.linear(x.mean(2, keepdim=True).squeeze(), minidl.eye(3)).view(-1, 3, 1),
+    "room for eight samples": lambda x: x + minidl.ones(8, 3, 4)[: len(x)],
+    "each sample less the one before": lambda x: minidl.cat([x[:1], x[1:] - x[:-1]]),
     "nothing": lambda x: x,
 }
 
@@ -209,6 +214,11 @@ def swapping_data(x):
     return x + 1
 
 
+def through_the_array(x):
+    x.array[:, 0] = 2
+    return x + 1
+
+
 REFUSALS = {
     "the op solve in Formula .layer 1.": lambda x: minidl.linalg.inv(x @ x.mT + minidl.eye(3)),
     "the op assign": assigning,
@@ -219,7 +229,8 @@ REFUSALS = {
     "Formula .layer 1.: it reads.*numpy": lambda x: x * minidl.tensor(x.numpy() < 99),
     "the op index": lambda x: x.flatten()[x.flatten() > 0.1],
     "the op add.*through a view": through_a_view,
-    "the op add.*or .data": swapping_data,
+    "the op add.*, .data": swapping_data,
+    "the op add.*or .array": through_the_array,
     "no loop over its samples": lambda x: minidl.stack([sample * 2 for sample in x]),
 }
 
@@ -230,6 +241,89 @@ def test_what_cannot_go_is_refused_by_name_and_nothing_is_lost(message, function
     with pytest.raises(ValueError, match=f"cannot export.*{message}"):
         export(nn.Sequential(nn.ReLU(), Formula(function)), minidl.zeros(2, 3, 4), path)
     assert path.read_text() == "an earlier export"
+
+
+BY_BATCH_SIZE = {
+    "a largest count": lambda x: x / min(len(x), 16),
+    "a smallest count": lambda x: x / max(len(x), 2),
+    "the first samples": lambda x: x - x[:32].mean(0),
+    "the last of very many": lambda x: x - x[-2000:].mean(0),
+    "ghost batches": lambda x: minidl.cat([part - part.mean(0) for part in x.split(64)]),
+    "another way for one sample": lambda x: x - x.mean(0) if len(x) > 1 else x,
+    "another way for many": lambda x: x if len(x) < 50 else x / x.max().item(),
+}
+
+
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize("function", BY_BATCH_SIZE.values(), ids=BY_BATCH_SIZE)
+def test_a_limit_on_the_batch_size_is_refused_whatever_the_example(function, size, path):
+    with pytest.raises(ValueError, match=r"cannot export.*(limit on the batch|test of its size|reads values)"):
+        export(Formula(function), minidl.randn(size, 3), path)
+
+
+@pytest.mark.parametrize("size", [2, 100, 5000])
+def test_a_case_for_the_examples_own_size_is_refused(size, path):
+    with pytest.raises(ValueError, match="no test of its size"):
+        export(Formula(lambda x: -x if len(x) == size else x), minidl.randn(size, 3), path)
+
+
+def steps(names, step):
+    return {name: step(name) for name in names.split()}
+
+
+ONE_STEP = {
+    **steps("neg abs exp expm1 log log1p sqrt sin cos atan sinh cosh asinh tanh sigmoid erf", operator.methodcaller),
+    **steps("relu sign floor round isnan isfinite sum argsort", operator.methodcaller),
+    **steps("amax amin argmax argmin any softmax std", lambda name: operator.methodcaller(name, 1)),
+    **steps(
+        "add sub mul truediv floordiv mod pow matmul lt ge eq and_ xor",
+        lambda name: lambda x: getattr(operator, name)(x, x.flip(1)),
+    ),
+    "softplus": F.softplus,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "maximum": lambda x: x.maximum(x.flip(1)),
+    "minimum": lambda x: x.minimum(x.flip(1)),
+    "masked_fill": lambda x: x.masked_fill(x.flip(1).float() > 1, False),
+    "linear": lambda x: F.linear(x.flatten(1), x.new_ones(2, 64)).relu(),
+    "scaled product": lambda x: x @ x.mT / 2,
+    "conv": lambda x: F.conv2d(x, x.new_ones(2, 4, 3, 3)),
+    "transposed conv": lambda x: F.conv_transpose2d(x, x.new_ones(4, 2, 3, 3)),
+    "max pool": lambda x: F.max_pool2d(x, 2),
+    "average pool": lambda x: F.avg_pool2d(x, 2),
+    "batch norm": lambda x: F.batch_norm(x, x.new_zeros(4), x.new_ones(4)),
+    "group norm": lambda x: F.group_norm(x, 2),
+    "layer norm": lambda x: F.layer_norm(x + x.flip(1), (4,)),
+    "rms norm": lambda x: x / ((x**2).mean(-1, keepdim=True) + 1e-5).sqrt() * x.new_ones(4),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(code).name for code in "ed?bBhHiIqQ"])
+def test_in_any_dtype_a_file_runs_or_is_refused_with_a_remedy(dtype, path, monkeypatch):
+    monkeypatch.setattr("minidl.onnx.samples._LARGE", ())
+    x, written = np.random.default_rng(0).integers(1, 4, (3, 4, 4, 4)).astype(dtype), []
+    for name, function in ONE_STEP.items():
+        try:
+            wanted = function(minidl.tensor(x)).numpy()
+        except (TypeError, ValueError):  # minidl itself has no such op for this dtype
+            continue
+        try:
+            export(Formula(function), minidl.tensor(x), path)
+        except ValueError as error:
+            assert ".float()" in str(error) or ".long()" in str(error), name
+        else:
+            np.testing.assert_allclose(run(path, x), wanted, rtol=1e-2, atol=1e-3, err_msg=name)
+            written.append(name)
+    assert "masked_fill" in written or dtype in ("int16", "uint16", "uint32", "uint64")
+    assert len(written) > 20
+
+
+def test_a_float64_convolution_is_refused_and_its_remedy_works(path):
+    model, x = nn.Sequential(nn.Conv2d(1, 2, 3), nn.GELU()).double(), minidl.randn(2, 1, 4, 4)
+    with pytest.raises(ValueError, match=r"Conv2d .layer 0.: onnxruntime has no Conv for float64.*model.float"):
+        export(model, x.double(), path)
+    assert not path.exists()
+    check(model.float(), (1, 4, 4), path)
 
 
 def test_a_model_in_training_is_exported_as_in_evaluation_and_left_as_it_was(device, path):
