@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw
 from scipy import ndimage
 
 from minidl.data.files import File
@@ -70,6 +70,30 @@ def test_a_drawing_comes_out_like_an_mnist_digit(picture):
     np.testing.assert_allclose(ndimage.center_of_mass(image), 14, atol=0.5)
 
 
+SEVEN = [(0, 0), (0.6, 0), (0.2, 1)]
+TWO = [(0, 0.2), (0.3, 0), (0.6, 0.2), (0, 1), (0.6, 1)]
+EIGHT = [(0.3, 0), (0.6, 0.25), (0, 0.75), (0.3, 1), (0.6, 0.75), (0, 0.25), (0.3, 0), (0.6, 0.25)]
+AT_THE_EDGE = {  # how it is drawn, and the sides to which it is cropped
+    "a bar along the top": ({"points": SEVEN}, "top"),
+    "a bar along the bottom": ({"points": TWO}, "bottom"),
+    "a stem along the right": ({"points": NINE}, "right"),
+    "a 1 along the left": ({"points": [(0, 0), (0, 1)]}, "left"),
+    "a tight 7": ({"points": SEVEN}, "left top right bottom"),
+    "a tight 2 in chalk": ({"points": TWO, "ground": "black", "ink": "white"}, "left top right bottom"),
+    "a tight 7 in pale pencil": ({"points": SEVEN, "ink": "silver", "pen": 5}, "left top right bottom"),
+    "a tight bold 8": ({"points": EIGHT, "pen": 26}, "left top right bottom"),
+}
+
+
+@pytest.mark.parametrize(("how", "sides"), AT_THE_EDGE.values(), ids=AT_THE_EDGE)
+def test_a_drawing_needs_no_margin(how, sides):
+    picture = drawn(**how).convert("L")
+    tight = picture.point(lambda level: level != picture.getpixel((0, 0))).getbbox()
+    ends = zip(["left", "top", "right", "bottom"], tight, (0, 0, *picture.size), strict=True)
+    cropped = picture.crop([near if side in sides else far for side, near, far in ends])
+    assert np.corrcoef(prepared(cropped).ravel(), prepared(picture).ravel())[0, 1] > 0.85
+
+
 def test_a_photo_is_turned_upright():
     tags = Image.Exif()
     tags[0x0112] = 6
@@ -91,6 +115,8 @@ BLANKS = {
     "one row": lambda: Image.new("L", (3000, 1)),
     "a photo": lambda: photographed(Image.new("RGB", (200, 200), "wheat")),
     "ruled": ruled,
+    "squared": lambda: ImageChops.darker(ruled(), ruled().rotate(90)),
+    "ruled, askew in a photo": lambda: photographed(ruled().rotate(20, Image.Resampling.BICUBIC, fillcolor="white")),
 }
 
 
