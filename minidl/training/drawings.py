@@ -130,14 +130,12 @@ def _strokes(plane: np.ndarray) -> np.ndarray | None:
 
 
 def _runs_off_the_picture(mask: np.ndarray) -> bool:
-    """Whether the marks meet the border as ruling or shade does. A symbol touches one side, or fills the picture."""
+    """Whether the marks meet the border as ruling does. A symbol touches one side, or fills the picture."""
     from scipy import ndimage
 
     sides = mask[0], mask[:, -1], mask[-1, ::-1], mask[::-1, 0]
     _, meetings = ndimage.label(ndimage.maximum_filter(np.concatenate(sides), 5))
-    if all(side.any() for side in sides):
-        return meetings > 8
-    return meetings > 1 or bool(mask[_CORNERS].any())
+    return meetings > (8 if all(side.any() for side in sides) else 1)
 
 
 def _main_marks(ink: np.ndarray, threshold: float) -> np.ndarray:
