@@ -47,16 +47,28 @@ def standin():
         yield cupy
 
 
-@pytest.fixture
-def page():
-    """A page of 1280x720 in headless Chromium. An error in one of its scripts fails the test."""
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium."""
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("there is no chromium on the PATH")
     with playwright.sync_playwright() as driver:
-        browser, errors = driver.chromium.launch(executable_path=chromium), []
-        page = browser.new_page(viewport={"width": 1280, "height": 720})
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
+        yield (browser := driver.chromium.launch(executable_path=chromium))
         browser.close()
+
+
+@pytest.fixture
+def screen():
+    """Playwright's options for `page`."""
+    return {"viewport": {"width": 1280, "height": 720}}
+
+
+@pytest.fixture
+def page(browser, screen):
+    """A new page. An error in one of its scripts fails the test."""
+    page, errors = browser.new_page(**screen), []
+    page.on("pageerror", lambda error: errors.append(error))
+    yield page
+    page.close()
     assert not errors

@@ -11,61 +11,90 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
+// Asking the model
+
+let run = null; // what the server last said of its run
+let source = null; // {isPad}, {file}, {example, label}, or null. Each new input is a new object
+let isWaiting = false;
+let isStale = false;
+let retry;
+
 async function request(path, options) {
   const response = await fetch(path, options).catch(() => {
-    throw new Error("The demo has stopped. Start it again with minidl demo.");
+    clearTimeout(retry);
+    retry = setTimeout(ask, 1000);
+    throw new Error(`The demo has stopped, or moved. To go on here, run: minidl demo RUN --port ${location.port || 80}`);
   });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }
 
-const run = await request("run");
-const [ground, ink] = run.hasDarkGround ? ["black", "white"] : ["white", "black"];
-
-// Asking the model
-
-let source = null; // "pad", a File, the number of a test image, or null
-let isWaiting = false;
-let isStale = false;
-
 // One request is under way at a time. Whatever changes meanwhile goes into the next.
-async function ask(newSource = source) {
-  source = newSource;
+async function ask() {
   isStale = true;
   if (isWaiting) return;
   isWaiting = true;
   while (isStale) {
     isStale = false;
-    await look().then(show, (error) => show({ problem: error.message }));
+    const asked = source;
+    const patience = setTimeout(showWaiting, 500);
+    const result = await look(asked).catch((error) => ({ problem: error.message }));
+    clearTimeout(patience);
+    if (source === asked) show(result);
   }
   isWaiting = false;
 }
 
-async function look() {
-  if (source === null) return {};
+async function look(asked) {
+  const latest = await request("run");
+  if (latest.id !== run?.id) takeUp(latest);
+  if (source === null || source !== asked) return {};
+  const { file, example } = source;
+  if (file?.size > run.mostBytes) {
+    throw new Error(`${file.name} is over the limit of ${run.mostBytes / 2 ** 20} MiB. Scale the photo down first.`);
+  }
   const query = new URLSearchParams();
   if ($("target").value) query.set("target", $("target").value);
   if ($("drawing").checked) query.set("drawing", "");
-  let body = source;
-  if (typeof source === "number") {
-    query.set("example", source);
-    body = "";
-  } else if (source === "pad") {
-    body = padAsPng();
-  } else if (source.size > run.mostBytes) {
-    throw new Error(`The limit for a file is ${run.mostBytes / 2 ** 20} MiB. Scale the photo down first.`);
-  }
-  return request(`look?${query}`, { method: "POST", body });
+  if (file) query.set("name", file.name);
+  if (example !== undefined) query.set("example", example);
+  return request(`look?${query}`, { method: "POST", body: file ?? padAsPng() });
+}
+
+// The server may have been restarted with another run. A drawing stays, if it is on the right ground.
+function takeUp(latest) {
+  const mustClear = latest.hasDarkGround !== run?.hasDarkGround || source?.example !== undefined;
+  run = latest;
+  $("title").textContent = run.title;
+  $("drawing").checked = run.isHandwriting;
+  const choices = run.classes.map((name, label) => new Option(name, label));
+  $("target").replaceChildren(new Option("the likeliest class", ""), ...choices);
+  $("examples").textContent = "Loading…";
+  request("examples").then(
+    (examples) => $("examples").replaceChildren(...examples.map(thumbnail)),
+    (error) => ($("examples").textContent = `There are none: ${error.message}`),
+  );
+  if (mustClear) start(null);
+}
+
+function start(newSource) {
+  source = newSource;
+  last = null;
+  fillPad(run?.hasDarkGround ? "black" : "white");
+  $("examples").querySelectorAll("button").forEach((button, i) => (button.ariaPressed = i === source?.example));
+  showWaiting();
+  ask();
 }
 
 // Showing its answer
 
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const showWaiting = () => show({ words: source ? "Waiting for the model…" : "" });
 
-function show({ problem = "", blank, probabilities = [], layers = [], ...pictures }) {
+function show({ words = "", problem = "", probabilities = [], layers = [], ...pictures }) {
   const ranked = [...probabilities.keys()].sort((a, b) => probabilities[b] - probabilities[a]);
-  const best = ranked.length ? `${run.classes[ranked[0]]} (${percent(probabilities[ranked[0]])})` : "";
-  $("answer").textContent = blank ? "Blank: no ink was found" : best;
+  $("answer").textContent = ranked.length ? `${run.classes[ranked[0]]} (${percent(probabilities[ranked[0]])})` : words;
+  $("truth").textContent = source?.label === undefined ? "" : `True class: ${run.classes[source.label]}`;
   $("problem").textContent = problem;
   for (const id of ["input", "gradient"]) {
     if (pictures[id]) $(id).src = pictures[id];
@@ -104,8 +133,8 @@ function showLayers(layers) {
 
 let last = null; // the pointer that is drawing, and where it was
 
-function wipe() {
-  pen.fillStyle = ground;
+function fillPad(colour) {
+  pen.fillStyle = colour;
   pen.fillRect(0, 0, pad.width, pad.height);
 }
 
@@ -124,23 +153,25 @@ function placeOf(event) {
 function drawTo(event) {
   if (last?.pointer !== event.pointerId) return;
   const next = placeOf(event);
-  Object.assign(pen, { strokeStyle: ink, lineWidth: 14, lineCap: "round" });
+  Object.assign(pen, { strokeStyle: run.hasDarkGround ? "white" : "black", lineWidth: 14, lineCap: "round" });
   pen.beginPath();
   pen.moveTo(last.x, last.y);
   pen.lineTo(next.x + 0.01, next.y); // a line of no length would draw no dot
   pen.stroke();
   last = next;
-  ask("pad");
+  ask();
 }
 
 pad.addEventListener("pointerdown", (event) => {
-  if (event.button !== 0 || !event.isPrimary) return;
-  if (source !== "pad") wipe();
+  if (event.button !== 0 || !event.isPrimary || !run) return;
+  if (!source?.isPad) start({ isPad: true });
   pad.setPointerCapture(event.pointerId);
   last = placeOf(event);
   drawTo(event);
 });
 pad.addEventListener("pointermove", drawTo);
+// Otherwise a quick stroke starts an unseen fling, and the next tap only stops that.
+pad.addEventListener("touchmove", (event) => event.preventDefault(), { passive: false });
 pad.addEventListener("lostpointercapture", (event) => {
   if (last?.pointer === event.pointerId) last = null;
 });
@@ -148,24 +179,22 @@ pad.addEventListener("lostpointercapture", (event) => {
 // Photos and test images
 
 async function choose(newSource, picture) {
-  wipe();
-  ask(newSource);
+  start(newSource);
   const bitmap = await createImageBitmap(picture).catch(() => null); // the browser may lack a format that minidl reads
   if (!bitmap || source !== newSource) return;
   const scale = pad.width / Math.max(bitmap.width, bitmap.height);
   const [width, height] = [bitmap.width * scale, bitmap.height * scale];
-  pen.fillStyle = "#999"; // both dark and light ink show on it
-  pen.fillRect(0, 0, pad.width, pad.height);
+  fillPad("#999"); // both dark and light ink show on it
   pen.drawImage(bitmap, (pad.width - width) / 2, (pad.height - height) / 2, width, height);
 }
 
 function takeFile([file]) {
-  if (file) choose(file, file);
+  if (file) choose({ file }, file);
 }
 
-function thumbnail({ picture, label }, number) {
+function thumbnail({ picture, label }, example) {
   const image = element("img", { src: picture, alt: run.classes[label] });
-  return element("button", { title: run.classes[label], onclick: () => choose(number, image) }, image);
+  return element("button", { title: run.classes[label], onclick: () => choose({ example, label }, image) }, image);
 }
 
 addEventListener("dragover", (event) => event.preventDefault());
@@ -178,17 +207,6 @@ $("file").onchange = () => {
   takeFile($("file").files);
   $("file").value = ""; // so that the same file can be opened again
 };
-$("clear").onclick = () => {
-  wipe();
-  ask(null);
-};
-$("target").onchange = $("drawing").onchange = () => ask();
-
-wipe();
-$("title").textContent = run.title;
-$("drawing").checked = run.isHandwriting;
-run.classes.forEach((name, label) => $("target").add(new Option(name, label)));
-request("examples").then(
-  (examples) => $("examples").replaceChildren(...examples.map(thumbnail)),
-  (error) => ($("examples").textContent = `There are none: ${error.message}`),
-);
+$("clear").onclick = () => start(null);
+$("target").onchange = $("drawing").onchange = ask;
+ask();

@@ -3,7 +3,7 @@
 GET /, /page.js    the page
 GET /run           the model's name and classes
 GET /examples      some test images
-POST /look         `views.answer` for the image file in the body, or for ?example=N; also takes ?drawing, ?target=N
+POST /look         `views.answer` for the image file ?name in the body, or for ?example=N; also ?drawing and ?target=N
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import functools
 import json
 import os
 import threading
+import uuid
+from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib import resources
@@ -22,10 +24,11 @@ from urllib.parse import parse_qsl
 import numpy as np
 
 from minidl.data import Split
-from minidl.data.files import File
-from minidl.data.images import decode
+from minidl.data.files import DataError, File
+from minidl.data.images import SUFFIXES, decode
 from minidl.demo import views
 from minidl.training import Classifier
+from minidl.training.batches import Inputs
 from minidl.training.drawings import has_dark_ground, read_drawing
 
 MOST_BYTES = 32 * 2**20
@@ -45,11 +48,13 @@ class DemoServer(ThreadingTCPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.classifier, self.data = classifier, data
         self.url = f"http://127.0.0.1:{self.server_address[1]}/"
+        self._id = uuid.uuid4().hex  # by which an open page notices a restart
         self._model_in_use = threading.Lock()
 
     def describe(self) -> dict[str, Any]:
         inputs, settings = self.classifier.inputs, self.classifier.settings
         return {
+            "id": self._id,
             "title": settings.title,
             "classes": self.classifier.classes,
             "hasDarkGround": has_dark_ground(inputs),
@@ -71,20 +76,31 @@ class DemoServer(ThreadingTCPServer):
         return [{"picture": views.picture_of(image), "label": label} for image, label in pairs]
 
     def look(self, content: bytes, options: dict[str, str]) -> dict[str, Any]:
-        inputs, file = self.classifier.inputs, File(PurePath("This file"), len(content), lambda: content)
         target = _number(options, "target", len(self.classifier.classes)) if "target" in options else None
-        if content.startswith(b"\x1f\x8b"):  # it would be unpacked, far past the limit on uploads
-            raise ValueError("This file is a gzip archive. Unpack it first.")
+        image: np.ndarray | None
         with self._model_in_use:
-            image: np.ndarray | None
             if "example" in options:
                 image = self.examples.images[_number(options, "example", len(self.examples))]
-            elif "drawing" in options:
-                image = read_drawing(file, inputs)
             else:
-                channels, *size = inputs.shape
-                image = np.broadcast_to(decode(file, (3 if channels == 3 else 1, *size)), inputs.shape)
-            return {"blank": True} if image is None else views.answer(self.classifier, image, target)
+                file = File(PurePath(options.get("name", "This file")), len(content), lambda: content)
+                image = _read(file, self.classifier.inputs, "drawing" in options)
+            if image is None:
+                return {"words": "Blank: no ink was found"}
+            return views.answer(self.classifier, image, target)
+
+
+def _read(file: File, inputs: Inputs, is_drawing: bool) -> np.ndarray | None:
+    if file.read_raw().startswith(b"\x1f\x8b"):  # it would be unpacked, far past the limit on uploads
+        raise ValueError(f"{file.path} is a gzip archive. Unpack it first.")
+    channels, *size = inputs.shape
+    try:
+        if is_drawing:
+            return read_drawing(file, inputs)
+        return np.broadcast_to(decode(file, (3 if channels == 3 else 1, *size)), inputs.shape)
+    except DataError:
+        if file.name.endswith(SUFFIXES):
+            raise
+        raise ValueError(f"{file.path} is not an image that minidl reads. Open a PNG or JPEG file.") from None
 
 
 def _number(options: dict[str, str], name: str, count: int) -> int:
@@ -132,7 +148,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._refuse(HTTPStatus.FORBIDDEN, f"Open {self.server.url}")
         return False
 
-    def _answer(self, compute: Any) -> None:
+    def _answer(self, compute: Callable[[], object]) -> None:
         try:
             result = compute()
         except Exception as error:  # a bad file, missing data, or whatever a user's own model raises

@@ -11,7 +11,7 @@ import numpy as np
 
 from minidl.autograd import grad
 from minidl.backend.seam import reference_kernels
-from minidl.layers import Module
+from minidl.layers import Identity, Module
 from minidl.layers.norm.tokens import has_features_last
 from minidl.layers.surgery import norms_in, output_features
 from minidl.tensor import Tensor
@@ -46,7 +46,8 @@ class Inside(NamedTuple):
 def look_inside(classifier: Classifier, image: np.ndarray, target: int | None = None) -> Inside:
     """One forward and one backward pass for a uint8 image (C, H, W). `target` is by default the likeliest class."""
     model, inputs, settings = classifier.model.eval(), classifier.inputs, replace(classifier.settings, compile=False)
-    names, norms = {layer: name for name, layer in model.named_modules()}, set(norms_in(model))
+    names = {layer: name for name, layer in model.named_modules()}
+    norms = {norm for norm in norms_in(model) if not isinstance(norm, Identity)}  # which is what `--norm none` gives
     layers: list[Layer] = []
     arrived: dict[Module, np.ndarray | None] = {}
 

@@ -1,16 +1,14 @@
-"""The demo: what it computes, what its server answers, and its page in a browser."""
+"""The demo: what it computes, and what its server and its commands answer."""
 
-import base64
 import contextlib
 import http.client
-import io
 import json
 import socket
 import threading
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import minidl
 from minidl import nn
@@ -20,9 +18,7 @@ from minidl.demo.server import MOST_BYTES, DemoServer
 from minidl.demo.views import answer, look_inside
 from minidl.training import Classifier, Settings, load_classifier
 from minidl.training.batches import Inputs
-
-NAMES = ["</script><b>0", "1", "<img src=x onerror=alert(7)>"]
-STROKES = [[(14, 5), (8, 14), (14, 23), (20, 14), (14, 5)], [(14, 4), (14, 24)], [(7, 8), (20, 8), (12, 26)]]
+from tests.demo.digits import digit, pixels, png, serving, tight_seven
 
 
 @pytest.fixture(autouse=True)
@@ -32,61 +28,9 @@ def plain_and_seeded():
         yield
 
 
-def digit(label, shift=(0, 0), pen=3):
-    picture = Image.new("L", (28, 28))
-    ImageDraw.Draw(picture).line([(x + shift[0], y + shift[1]) for x, y in STROKES[label]], 255, pen)
-    return picture
-
-
-def png(picture):
-    picture.save(content := io.BytesIO(), "PNG")
-    return content.getvalue()
-
-
-def pixels(url):
-    return np.array(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).convert("RGB"))
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """A run that has learned 0, 1 and 7."""
-    folder, rng, labels = tmp_path_factory.mktemp("digits"), np.random.default_rng(0), np.arange(156) % 3
-    images = np.array([digit(label, rng.integers(-2, 3, 2), int(rng.integers(2, 4))) for label in labels])
-    np.savez(folder / "digits.npz", x_train=images[6:], y_train=labels[6:], x_test=images[:6], y_test=labels[:6])
-    options = [
-        "--data",
-        folder / "digits.npz",
-        "--model",
-        "mlp",
-        "--norm",
-        "layer",
-        "--epochs",
-        2,
-        "--batch-size",
-        25,
-        "--out",
-        folder / "run",
-    ]
-    with reference_kernels():
-        assert main(["train", *map(str, options)]) == 0
-    return folder / "run"
-
-
-@contextlib.contextmanager
-def serving(classifier, **options):
-    with DemoServer(classifier, **options) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
 @pytest.fixture
 def server(run):
-    classifier = load_classifier(run)
-    classifier.classes[:] = NAMES
-    with serving(classifier) as server:
+    with serving(load_classifier(run)) as server:
         yield server
 
 
@@ -177,7 +121,9 @@ def test_a_bad_upload_gets_a_reason_and_the_next_an_answer(server):
     ]:
         status, text = ask(server, path, body)
         assert status == 400 and reason in text
-    assert json.loads(ask(server, "/look?drawing", png(Image.new("L", (9, 9))))[1]) == {"blank": True}
+    assert json.loads(ask(server, "/look?drawing", png(Image.new("L", (9, 9))))[1]) == {
+        "words": "Blank: no ink was found"
+    }
     assert json.loads(ask(server, "/look", png(digit(2)))[1])["target"] == 2
 
 
@@ -220,6 +166,12 @@ def test_predict_reads_a_drawing_and_plots_what_the_model_saw(run, tmp_path, mon
     assert Image.open("blank.png").size == (400, 300)
 
 
+def test_predict_keeps_the_bar_of_a_tightly_cropped_seven(run, tmp_path, capsys):
+    (tmp_path / "seven.png").write_bytes(png(tight_seven()))
+    assert main(["predict", str(run), str(tmp_path / "seven.png"), "--drawing"]) == 0
+    assert "seven.png: 2 (" in capsys.readouterr().out
+
+
 def test_export_writes_a_file_that_reads_the_digits(run, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     assert main(["export", str(run), str(run / "weights.safetensors")]) == 1
@@ -227,41 +179,3 @@ def test_export_writes_a_file_that_reads_the_digits(run, tmp_path):
     images = np.array([digit(label) for label in range(3)], np.float32)[:, None]
     (scores,) = runtime.InferenceSession(str(tmp_path / "model.onnx")).run(None, {"input": images})
     assert scores.argmax(1).tolist() == [0, 1, 2]
-
-
-# The page
-
-
-def test_in_a_browser_a_drawn_digit_a_photo_and_a_test_image_get_answers(server, page):
-    from playwright.sync_api import expect
-
-    requests = []
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(server.url)
-    expect(page.locator("#examples button")).to_have_count(6)
-    answer, box = page.locator("#answer"), page.locator("#pad").bounding_box()
-    start, *rest = [(box["x"] + 5 * x, box["y"] + 100 + 5 * y) for x, y in STROKES[2]]
-    page.mouse.move(*start)
-    page.mouse.down()
-    for point in rest:
-        page.mouse.move(*point, steps=3)
-    page.mouse.up()
-    expect(answer).to_contain_text(f"{NAMES[2]} (")
-    expect(page.locator("#bars span[title]")).to_have_text(NAMES)
-    expect(page.locator("#layers figcaption")).to_contain_text(["Before", "After", "Before", "After"])
-
-    page.set_input_files("#file", {"name": "one.png", "mimeType": "image/png", "buffer": png(digit(1))})
-    expect(answer).to_contain_text("1 (")
-    gradient = page.locator("#gradient").get_attribute("src")
-    page.select_option("#target", "0")
-    expect(page.locator("#gradient")).not_to_have_attribute("src", gradient)
-    page.click("#examples button")
-    expect(answer).to_contain_text(f"{NAMES[0]} (")
-
-    dropped = page.evaluate_handle(
-        "() => { const d = new DataTransfer(); d.items.add(new File(['no'], 'a')); return d }"
-    )
-    page.dispatch_event("#pad", "drop", {"dataTransfer": dropped})
-    expect(page.locator("#problem")).to_contain_text("not an image")
-    assert page.locator("b, img[onerror]").count() == 0
-    assert all(url.startswith((server.url, "data:")) for url in requests)
