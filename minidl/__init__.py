@@ -168,7 +168,7 @@ __version__ = "0.2.0"
 
 # These load on first use, which keeps `import minidl` light.
 _LAZY_MODULES = ("compat", "data", "explain", "lab", "onnx", "training", "utils", "vision")
-_LAZY_NAMES = {"as_torch": "torch_names", "Tape": "explain", "detect_anomaly": "explain"}
+_LAZY_NAMES = {"as_torch": "compat.torch_names", "Tape": "explain", "detect_anomaly": "explain"}
 
 
 def __getattr__(name: str) -> _Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.device import is_array
-from minidl.nesting import leaves
+from minidl.support.nesting import leaves
 from minidl.tensor import Tensor
 from minidl.tensor.core import Node, wrap
 from minidl.tensor.dtypes import Number

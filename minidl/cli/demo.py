@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minidl.demo.server import DemoServer  # the other commands need no HTTP
+    from minidl.cli.demo_page.server import DemoServer  # the other commands need no HTTP
 
     classifier = load_classifier(args.run, device=args.device, model=args.model, norm=args.norm)
     try:

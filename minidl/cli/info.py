@@ -10,7 +10,7 @@ from minidl import __version__, cuda
 from minidl.backend import seam
 from minidl.backend.threads import get_num_threads
 from minidl.layers import norm_names
-from minidl.models import MODELS
+from minidl.training.models import MODELS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from minidl.models import MODELS
+from minidl.training.models import MODELS
 from minidl.training.settings import CHOICES, Settings
 
 _GROUPS: dict[str, dict[str, dict[str, Any]]] = {

@@ -10,9 +10,9 @@ import sys
 import traceback
 from pathlib import Path
 
+from minidl.compat.torch_names import as_torch
+from minidl.compat.torch_names.importing import MANUAL
 from minidl.tensor import Tensor
-from minidl.torch_names import as_torch
-from minidl.torch_names.importing import MANUAL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from minidl.backend import seam
 from minidl.cli.options import add_settings, given_settings
-from minidl.system import command_line, unless_held
+from minidl.support.system import command_line, unless_held
 from minidl.training import Diverged
 from minidl.training.checkpoint import CHECKPOINT
 from minidl.training.parallel import gather, is_first, world

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.data.files import DataError, File
-from minidl.system import readable
+from minidl.support.system import readable
 
 MAX_CLASSES = 100_000
 HELD_OUT_FRACTION = 0.1

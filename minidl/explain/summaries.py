@@ -5,7 +5,7 @@ from typing import Any
 from minidl.explain.table import Table
 from minidl.explain.viewer import Call, Viewer
 from minidl.layers.module import Module
-from minidl.restoring import restoring
+from minidl.support.restoring import restoring
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
 

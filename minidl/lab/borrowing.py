@@ -11,8 +11,8 @@ import numpy as np
 from minidl.backend.device import is_array
 from minidl.backend.random import Generator, default_generator
 from minidl.layers import Module
-from minidl.nesting import map_leaves
-from minidl.restoring import restoring
+from minidl.support.nesting import map_leaves
+from minidl.support.restoring import restoring
 from minidl.tensor import Tensor
 from minidl.tensor.core import Storage
 

@@ -16,9 +16,9 @@ import numpy as np
 import minidl
 from minidl.data import ImageData
 from minidl.layers.norm.registry import norm_builder
-from minidl.models import model_builder
-from minidl.specs import Given, parse_spec
+from minidl.support.specs import Given, parse_spec
 from minidl.training import Settings
+from minidl.training.models import model_builder
 
 _PACKAGE = Path(minidl.__file__).resolve().parent
 

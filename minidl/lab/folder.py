@@ -16,7 +16,7 @@ from minidl.lab import report, tables
 from minidl.lab.results import Comparison
 from minidl.lab.runs import Probe, Run
 from minidl.serialization import check_format, save
-from minidl.system import remove_drafts, remove_file, replace_file, unless_held
+from minidl.support.system import remove_drafts, remove_file, replace_file, unless_held
 from minidl.tensor import Tensor
 from minidl.training import Epoch
 

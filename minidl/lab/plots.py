@@ -12,7 +12,7 @@ import numpy as np
 
 from minidl.lab.results import Comparison, gathered
 from minidl.lab.runs import Group, Run
-from minidl.system import readable
+from minidl.support.system import readable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

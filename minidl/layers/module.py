@@ -14,7 +14,7 @@ from minidl.layers.blame import name_the_layer
 from minidl.layers.members import MemberView, directly_held, once_each
 from minidl.layers.parameter import Parameter as Parameter
 from minidl.layers.state import State
-from minidl.nesting import leaves
+from minidl.support.nesting import leaves
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float16, float32, float64
 from minidl.tensor.hooks import Handle

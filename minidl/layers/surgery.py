@@ -21,7 +21,7 @@ from minidl.layers.norm.registry import NormChoice, SampleShape, build_norm, is_
 from minidl.layers.norm.statistics import in_modes
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.tokens import PerToken, has_features_last
-from minidl.nesting import leaves, map_leaves
+from minidl.support.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import shape_of
 from minidl.tensor.modes import no_grad

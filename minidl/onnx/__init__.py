@@ -16,7 +16,7 @@ from minidl.layers import Module
 from minidl.layers.norm.statistics import in_modes
 from minidl.onnx.batch import for_any_batch
 from minidl.onnx.samples import recordings
-from minidl.system import replace_file
+from minidl.support.system import replace_file
 from minidl.tensor import Tensor
 from minidl.tensor.core import require_tensor
 

@@ -14,8 +14,8 @@ from minidl.backend.device import CPU, move
 from minidl.ops.indexing import Index
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
-from minidl.tensor.places import Shape
 from minidl.tensor.dtypes import boolean, int32, uint8
+from minidl.tensor.places import Shape
 
 Recorder = Any  # which imports this file
 Translation = Callable[..., Any]

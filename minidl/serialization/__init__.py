@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from minidl.backend.device import CPU, Device, is_array, move
-from minidl.system import replace_file
+from minidl.support.system import replace_file
 from minidl.tensor import Tensor
 
 _FORMAT_VERSION = 1

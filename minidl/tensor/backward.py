@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from minidl.backend.device import Array
-from minidl.tensor.primitive import primitive
 from minidl.tensor.core import Node, Tensor, require_tensor, wrap
 from minidl.tensor.modes import autocast_mode, backward_pass, grad_mode, keeps_graph, watchers
+from minidl.tensor.primitive import primitive
 
 Seed = tuple[Node, Tensor]  # where a pass starts: a node, and the gradient of its output
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl.backend.device import Array, Device, move
 from minidl.data import ImageData, Split, augment, load
-from minidl.specs import Given
+from minidl.support.specs import Given
 from minidl.tensor import Tensor
 from minidl.training.settings import Settings
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from minidl.serialization import check_format, load
-from minidl.specs import parse_spec
-from minidl.system import readable
+from minidl.support.specs import parse_spec
+from minidl.support.system import readable
 from minidl.training.batches import Inputs
 from minidl.training.classifier import Classifier
 from minidl.training.origins import note_edited_sources

@@ -15,13 +15,13 @@ from minidl import onnx, serialization
 from minidl.data import Split
 from minidl.data.splits import HeldOut, class_name
 from minidl.layers import Module
-from minidl.models import build_model
 from minidl.ops.creation import tensor, zeros
-from minidl.specs import Given
 from minidl.speed import traced
+from minidl.support.specs import Given
 from minidl.tensor import Tensor
 from minidl.tensor.modes import autocast, no_grad
 from minidl.training.batches import Inputs
+from minidl.training.models import build_model
 from minidl.training.origins import as_trained, white_of
 from minidl.training.settings import Settings
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from minidl.data import ImageData
 from minidl.data.discovery import readings
-from minidl.specs import parse_spec
+from minidl.support.specs import parse_spec
 from minidl.training.settings import Settings
 
 # Version 0.1.0 read EMNIST sideways, and left a table of 0s and 1s unscaled. Its runs go on seeing their data so.

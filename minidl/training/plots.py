@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minidl.data import Split
-from minidl.system import readable
+from minidl.support.system import readable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

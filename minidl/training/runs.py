@@ -13,7 +13,7 @@ from typing import Any
 from minidl.data import ImageData
 from minidl.ops.distributed import Communicator
 from minidl.serialization import save
-from minidl.system import remove_drafts, remove_file, replace_file, unless_held
+from minidl.support.system import remove_drafts, remove_file, replace_file, unless_held
 from minidl.training import checkpoint, plots
 from minidl.training.checkpoint import CHECKPOINT, FORMAT_VERSION
 from minidl.training.origins import as_trained

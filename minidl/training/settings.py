@@ -9,8 +9,8 @@ from typing import Any
 from minidl.backend.device import Device
 from minidl.data import ImageData
 from minidl.data.downloads import SOURCES
-from minidl.models import usual_norm
-from minidl.specs import Given, as_name, parse_spec
+from minidl.support.specs import Given, as_name, parse_spec
+from minidl.training.models import usual_norm
 
 CHOICES = {
     "optimizer": ("adam", "sgd"),

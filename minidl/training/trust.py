@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from minidl.explain.table import printable
-from minidl.specs import parse_spec
-from minidl.system import command_line
+from minidl.support.specs import parse_spec
+from minidl.support.system import command_line
 from minidl.training.settings import Settings
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.random import default_generator
-from minidl.nesting import leaves
+from minidl.support.nesting import leaves
 from minidl.tensor import Tensor
 from minidl.tensor.core import Node
 from minidl.tensor.modes import grad_mode, watchers

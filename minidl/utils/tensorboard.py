@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from minidl.nesting import map_leaves
+from minidl.support.nesting import map_leaves
 from minidl.tensor import Tensor
 
 try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import minidl
-from minidl.system import command_line, remove_drafts
+from minidl.support.system import command_line, remove_drafts
 from tests.data import forms
 from tests.training.jobs import ENVIRONMENT, MINIDL, metrics, write_job
 

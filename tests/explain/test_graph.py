@@ -11,7 +11,7 @@ import minidl
 from minidl import nn
 from minidl.explain.graph import total
 from tests.explain.lectures import batch_norm, named, two_two_one
-from tests.tensor.cases import CASES, evaluate, make_inputs
+from tests.ops.cases import CASES, evaluate, make_inputs
 
 
 def arrows(tape, fold=None):

@@ -8,8 +8,8 @@ import pytest
 import minidl
 from minidl import nn
 from minidl.layers import functional as F
+from tests.ops.cases import assert_same, make_inputs, with_derivatives
 from tests.oracle import from_pytorch
-from tests.tensor.cases import assert_same, make_inputs, with_derivatives
 
 # x and y are batches of 2 with 3 and 5 tokens, and z is y with other features.
 CASES = [

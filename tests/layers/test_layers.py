@@ -8,8 +8,8 @@ import pytest
 import minidl
 from minidl import nn, tensor
 from minidl.layers import functional as F
+from tests.ops.cases import assert_same, make_inputs, with_derivatives
 from tests.oracle import from_pytorch
-from tests.tensor.cases import assert_same, make_inputs, with_derivatives
 
 IMAGE, ROWS = (2, 2, 4, 5), (3, 4)
 LAYERS = {

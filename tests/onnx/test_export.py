@@ -11,12 +11,12 @@ from scipy import special
 import minidl
 from minidl import nn
 from minidl.backend.seam import reference_kernels
-from minidl.models import MODELS, build_model
 from minidl.onnx import export
 from minidl.onnx.operators import TRANSLATIONS
 from minidl.tensor.primitive import Op
 from minidl.training import Classifier, Settings
 from minidl.training.batches import Inputs
+from minidl.training.models import MODELS, build_model
 
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 F = nn.functional

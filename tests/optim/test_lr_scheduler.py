@@ -6,7 +6,7 @@ import io
 import pytest
 
 import minidl
-from minidl.torch_names import saving
+from minidl.compat.torch_names import saving
 from tests.oracle import from_pytorch
 
 SCHEDULES = [

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import minidl
+from tests.ops.cases import assert_same
 from tests.programs import coursework, research
-from tests.tensor.cases import assert_same
 
 PROGRAMS = {program.__name__: program for program in [*coursework.PROGRAMS, *research.PROGRAMS]}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import minidl
-from tests.tensor.cases import assert_same, make_inputs, with_derivatives
+from tests.ops.cases import assert_same, make_inputs, with_derivatives
 
 SHAPES = [(3, 3), (3,), (3, 1), (2, 3, 3), ()]
 EXPRESSIONS = [

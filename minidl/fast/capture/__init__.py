@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from minidl.backend import precision, seam
 from minidl.backend.device import CPU, CUDA, is_array
 from minidl.fast.capture.footprint import Footprint
-from minidl.nesting import leaves, map_leaves
+from minidl.support.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
 from minidl.tensor.modes import autocast_mode, grad_mode, watchers
 from minidl.tensor.writes import overwrite

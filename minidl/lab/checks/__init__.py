@@ -13,7 +13,7 @@ from minidl.lab.borrowing import kept_random_state
 from minidl.lab.checks import compiled, derivatives, inputs, properties, state
 from minidl.lab.checks.specimen import MODES, Finding, Result, Specimen, describe, output
 from minidl.layers.norm.registry import NormChoice
-from minidl.specs import as_name
+from minidl.support.specs import as_name
 from minidl.tensor.modes import enable_grad
 
 _SHAPES = (32, 64, 4, 4), (32, 64)  # as after a convolution, and after a linear layer

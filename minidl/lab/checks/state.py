@@ -10,9 +10,9 @@ import numpy as np
 from minidl.lab.borrowing import kept_random_state
 from minidl.lab.checks.specimen import MODES, Result, Specimen, describe, difference, output, train_on, values
 from minidl.layers import Module, Parameter
-from minidl.nesting import leaves
 from minidl.ops.creation import tensor
 from minidl.serialization import load, save
+from minidl.support.nesting import leaves
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
 

@@ -8,7 +8,7 @@ from typing import Any
 from minidl.layers.module import Module
 from minidl.layers.norm.tokens import PerPixel
 from minidl.ops.creation import linspace
-from minidl.specs import build, parameters_of
+from minidl.support.specs import build, parameters_of
 from minidl.tensor.modes import no_grad
 
 # What such a norm calls its first argument. The name also hints at the axis on which it expects the features.

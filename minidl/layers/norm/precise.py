@@ -10,8 +10,8 @@ from minidl.layers.norm.running import RunningNorm
 from minidl.layers.norm.statistics import in_modes
 from minidl.layers.norm.tokens import with_channels_second
 from minidl.layers.norm.whiten import DecorrelatedBatchNorm
-from minidl.nesting import leaves
-from minidl.restoring import restoring
+from minidl.support.nesting import leaves
+from minidl.support.restoring import restoring
 from minidl.tensor import Tensor
 from minidl.tensor.modes import no_grad
 

@@ -22,7 +22,7 @@ from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.tokens import put_features_last
 from minidl.layers.norm.whiten import DecorrelatedBatchNorm
-from minidl.specs import as_name, build, own_builder, parse_spec
+from minidl.support.specs import as_name, build, own_builder, parse_spec
 from minidl.tensor.arguments import shape_of
 
 SampleShape: TypeAlias = tuple[Any, ...]  # H and W are None where `replace_norms` cannot know them

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from minidl.layers.module import Module
-from minidl.restoring import restoring
+from minidl.support.restoring import restoring
 
 
 @contextmanager

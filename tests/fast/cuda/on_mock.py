@@ -13,8 +13,8 @@ import minidl
 from minidl import nn, optim
 from minidl.backend import device
 from minidl.layers import functional as F
-from minidl.models import MODELS
 from minidl.training import Settings, Trainer
+from minidl.training.models import MODELS
 
 MiB = 2**20
 KERNEL_FILES = sorted((Path(minidl.__file__).parent / "fast" / "cuda").glob("*.cu"))

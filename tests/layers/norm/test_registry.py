@@ -5,7 +5,7 @@ import pytest
 import minidl
 from minidl import nn
 from minidl.layers.norm import registry
-from minidl.specs import parse_spec
+from minidl.support.specs import parse_spec
 
 USER_FILE = """
 from minidl import nn

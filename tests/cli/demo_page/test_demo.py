@@ -14,11 +14,11 @@ import minidl
 from minidl import nn
 from minidl.backend.seam import reference_kernels
 from minidl.cli import main
-from minidl.demo.server import MOST_BYTES, DemoServer
-from minidl.demo.views import answer, look_inside
+from minidl.cli.demo_page.server import MOST_BYTES, DemoServer
+from minidl.cli.demo_page.views import answer, look_inside
 from minidl.training import Classifier, Settings, load_classifier
 from minidl.training.batches import Inputs
-from tests.demo.digits import digit, pixels, png, serving, tight_seven
+from tests.cli.demo_page.digits import digit, pixels, png, serving, tight_seven
 
 
 @pytest.fixture(autouse=True)

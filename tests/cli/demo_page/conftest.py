@@ -3,7 +3,7 @@ import pytest
 
 from minidl.backend.seam import reference_kernels
 from minidl.cli import main
-from tests.demo.digits import digit
+from tests.cli.demo_page.digits import digit
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,8 @@ from typing import Any
 
 from minidl import cuda, optim
 from minidl.backend.device import CPU, CUDA
+from minidl.compat.torch_names.tensors import bfloat16
 from minidl.tensor import modes
-from minidl.torch_names.tensors import bfloat16
 
 
 class autocast(contextlib.ContextDecorator):

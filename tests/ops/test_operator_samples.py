@@ -17,7 +17,7 @@ IN_PART |= {f"nn.functional.interpolate.{mode}" for mode in ("area", "bicubic")}
 @pytest.mark.slow
 def test_a_sample_is_right_or_clearly_refused():
     # Importing the samples changes PyTorch's global settings, so they get a process of their own.
-    command = [sys.executable, "-m", "tests.tensor.operator_samples", "--json"]
+    command = [sys.executable, "-m", "tests.ops.operator_samples", "--json"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True)
     found = json.loads(run.stdout)
     faults = [(name, text) for name in found for text in found[name] if not text.startswith(("right", "refused"))]

@@ -5,8 +5,8 @@ import pytest
 import minidl
 from minidl.autograd import gradcheck, gradgradcheck
 from tests.autograd.tangents import assert_jvp_matches_finite_differences
+from tests.ops.cases import CASES, assert_same, evaluate, make_inputs, with_derivatives
 from tests.oracle import from_pytorch
-from tests.tensor.cases import CASES, assert_same, evaluate, make_inputs, with_derivatives
 
 every_case = pytest.mark.parametrize(("expression", "shapes"), CASES, ids=[expression for expression, _ in CASES])
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.random import manual_seed
+from minidl.compat.torch_names import amp, devices, parallel, saving, tensors, weight_norms
 from minidl.optim.lr_scheduler import LRScheduler
-from minidl.torch_names import amp, devices, parallel, saving, tensors, weight_norms
 
 _VERSION = "+minidl"  # after the release whose names and behaviour minidl follows
 _RANDOM = Names(manual_seed=manual_seed, get_rng_state=devices.get_rng_state, set_rng_state=devices.set_rng_state)

@@ -9,7 +9,7 @@ from minidl import layers as nn
 from minidl.backend.random import default_generator, host_stream
 from minidl.layers.norm.base import check_number
 from minidl.ops.creation import randn, zeros
-from minidl.specs import Given, as_name, build, own_builder, parameters_of, parse_spec
+from minidl.support.specs import Given, as_name, build, own_builder, parameters_of, parse_spec
 from minidl.tensor import Tensor
 from minidl.tensor.places import Shape
 

@@ -1,6 +1,6 @@
 """Runs PyTorch's own operator samples, from the installed PyTorch, on every operator that minidl offers.
 
-    python -m tests.tensor.operator_samples [--dtype int64] [--json] [OPERATOR ...]
+    python -m tests.ops.operator_samples [--dtype int64] [--json] [OPERATOR ...]
 
 A sample is right if the results have PyTorch's shapes, dtypes and values, and so have the gradients of all inputs for a
 random gradient of the results. It is different if they have not. If minidl raises, the sample is refused where the

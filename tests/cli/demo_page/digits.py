@@ -8,7 +8,7 @@ import threading
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from minidl.demo.server import DemoServer
+from minidl.cli.demo_page.server import DemoServer
 
 STROKES = [[(14, 5), (8, 14), (14, 23), (20, 14), (14, 5)], [(14, 4), (14, 24)], [(7, 8), (20, 8), (12, 26)]]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from minidl.training import Classifier, load_classifier
-from tests.demo.digits import STROKES, digit, pixels, png, serve, serving, tight_seven
+from tests.cli.demo_page.digits import STROKES, digit, pixels, png, serve, serving, tight_seven
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.slow

@@ -13,8 +13,8 @@ import pytest
 
 import minidl
 from minidl import nn
+from minidl.compat.torch_names import saving, weight_norms
 from minidl.serialization.torch_files import DTYPES
-from minidl.torch_names import saving, weight_norms
 from tests.layers.norm.helpers import assert_close, assert_same_as_torch, draw, snapshot
 
 

@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from minidl.torch_names.table import HOMES
+from minidl.compat.torch_names.table import HOMES
 
 PACKAGES = ("torch", "torchvision")
 MANUAL = "docs/scripts.md in minidl's manual says what it has of PyTorch."

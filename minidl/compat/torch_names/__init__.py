@@ -5,8 +5,8 @@
 
 import sys
 
-from minidl.torch_names.importing import PACKAGES, Finder
-from minidl.torch_names.tensors import extend_tensor
+from minidl.compat.torch_names.importing import PACKAGES, Finder
+from minidl.compat.torch_names.tensors import extend_tensor
 
 __all__ = ["as_torch"]
 

@@ -23,10 +23,10 @@ from urllib.parse import parse_qsl
 
 import numpy as np
 
+from minidl.cli.demo_page import views
 from minidl.data import Split
 from minidl.data.files import DataError, File
 from minidl.data.images import SUFFIXES, decode
-from minidl.demo import views
 from minidl.training import Classifier
 from minidl.training.batches import Inputs
 from minidl.training.drawings import has_dark_ground, read_drawing
@@ -118,7 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if self.path in _FILES:
             name, kind = _FILES[self.path]
-            self._send(HTTPStatus.OK, kind, (resources.files("minidl.demo") / name).read_bytes())
+            self._send(HTTPStatus.OK, kind, (resources.files("minidl.cli.demo_page") / name).read_bytes())
         elif self.path in ("/run", "/examples"):
             self._answer(self.server.describe if self.path == "/run" else self.server.thumbnails)
         else:

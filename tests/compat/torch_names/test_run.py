@@ -12,7 +12,7 @@ import pytest
 
 import minidl
 from minidl.cli import main
-from minidl.torch_names.table import HOMES
+from minidl.compat.torch_names.table import HOMES
 
 SAMPLE = Path(minidl.__file__).parent / "data" / "fashion-mnist-sample"
 

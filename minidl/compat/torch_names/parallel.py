@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from minidl import cuda
 from minidl.data.worker import at_work
 from minidl.layers import Module
-from minidl.nesting import map_leaves
+from minidl.support.nesting import map_leaves
 from minidl.tensor import Tensor
 
 

@@ -22,12 +22,12 @@ import numpy as np
 
 from minidl import serialization
 from minidl.backend.device import Device
+from minidl.compat.torch_names.tensors import bfloat16
 from minidl.layers import Parameter
 from minidl.serialization.torch_files import DTYPES, LEGACY_MAGIC, STORAGES
-from minidl.system import replace_file
+from minidl.support.system import replace_file
 from minidl.tensor import Tensor
 from minidl.tensor.core import Size
-from minidl.torch_names.tensors import bfloat16
 
 File = str | os.PathLike[str] | BinaryIO
 _PLAIN_KINDS: dict[type, Any] = {Mapping: dict, list: list, tuple: tuple, int: int, float: float, str: "".join}
