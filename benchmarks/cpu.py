@@ -32,6 +32,7 @@ class Case(NamedTuple):
     model: Callable  # from torch or minidl to a model
     shape: tuple
     inference: bool = False
+    one_label: bool = False  # for each row of characters, and not for each character
 
 
 def workload(name):
@@ -57,6 +58,7 @@ MAIN = {
     "cnn-own-l1": written(variants.own_l1_norm),
     "resnet20": workload("resnet20"),
     "mlp": workload("mlp"),
+    "chars": Case(variants.characters, (32, 3), one_label=True),
     "gpt": Case(lambda lib: variants.transformer(lib, variants.built_in_layer_norm, text=True), (12, 64)),
     "vit": Case(lambda lib: variants.transformer(lib, variants.built_in_layer_norm, text=False), FEATURE_MAPS),
     "vit-own-dyt": Case(lambda lib: variants.transformer(lib, variants.own_dyt, text=False), FEATURE_MAPS),
@@ -94,7 +96,8 @@ def make_step(case, library_name, compiled):
         lib.tensor(rng.integers(0, 10, case.shape[0])),
     )
     if len(case.shape) == 2:  # characters, each with the next one as its label
-        images, labels = (lib.tensor(rng.integers(0, 65, shape)) for shape in (case.shape, math.prod(case.shape)))
+        count = case.shape[0] if case.one_label else math.prod(case.shape)
+        images, labels = (lib.tensor(rng.integers(0, 65, shape)) for shape in (case.shape, count))
     if lib is not minidl:
         lib.set_num_threads(minidl.get_num_threads())
         if images.ndim == 4:
@@ -177,13 +180,15 @@ def main():
         parser.error(f"there is no row {unknown.pop()}")
 
     labels = [label for label, (library, _) in CONTENDERS.items() if library == "minidl" or not options.alone]
-    print(f"{platform.machine()}, {minidl.get_num_threads()} threads. Ratios are to the faster PyTorch.\n")
+    print(
+        f"{platform.machine()}, {minidl.get_num_threads()} threads. Ratios: plain to eager, compiled to the faster.\n"
+    )
     print(f"| step | {' | '.join(f'{label}, ms' for label in labels)} | plain ratio | compiled ratio |")
     print(f"|---|{'--:|' * (len(labels) + 2)}")
     for name in options.rows or (CASES if options.all else MAIN):
         times = measure(name, labels, options.rounds)
         peers = [time for label, time in times.items() if CONTENDERS[label][0] == "torch"]
-        ratio = " | ".join(f"{times[label] / min(peers):.2f}" if peers else "" for label in ("minidl", "compiled"))
+        ratio = f"{times['minidl'] / times['PyTorch']:.2f} | {times['compiled'] / min(peers):.2f}" if peers else " | "
         print(f"| {name} | {' | '.join(f'{1e3 * each:.4g}' for each in times.values())} | {ratio} |", flush=True)
     if not options.rows:
         compare_norms(options.rounds)

@@ -132,3 +132,22 @@ def transformer(lib, norm, text):
             return self.head(x.flatten(0, 1) if text else x.mean(1))
 
     return Transformer()
+
+
+def characters(lib):
+    """A model of the next character as a course writes it: tiny tensors, and no layers."""
+    nn = lib.nn
+
+    class Characters(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(lib.randn(65, 10))
+            self.gain, self.shift = nn.Parameter(lib.ones(1, 200)), nn.Parameter(lib.zeros(1, 200))
+            self.w1, self.w2 = nn.Parameter(0.2 * lib.randn(30, 200)), nn.Parameter(0.05 * lib.randn(200, 65))
+
+        def forward(self, x):
+            h = self.table[x].view(len(x), -1) @ self.w1
+            h = self.gain * (h - h.mean(0, keepdim=True)) / h.std(0, keepdim=True) + self.shift
+            return h.tanh() @ self.w2
+
+    return Characters()

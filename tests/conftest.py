@@ -83,6 +83,8 @@ def page(browser, screen):
     yield page
     page.close()
     assert not errors
+
+
 @pytest.fixture
 def torchvision(monkeypatch):
     """The real one. Its compiled operators may not fit the installed PyTorch, and nothing here needs them."""

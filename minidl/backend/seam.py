@@ -21,7 +21,7 @@ _EXTRAS = {"cpu": "fast", "cuda": "cuda12 or cuda13"}
 
 memory_releasers: list[Callable[[], None]] = []  # each gives up memory that kernels keep for reuse
 _offers: dict[tuple[str, str], list[tuple[Callable[..., Any], Callable[..., Any]]]] = {}
-_reference_only = ContextVar("reference_only", default=False)
+reference_only = ContextVar("reference_only", default=False)
 
 
 def fast(name: str, device: str, accepts: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -85,7 +85,7 @@ def why_not_fast(device: str) -> str | None:
 
 def is_fast(device: str) -> bool:
     """Whether fast kernels may be used on the device just now."""
-    return not (_reference_only.get() or why_not_fast(device))
+    return not (reference_only.get() or why_not_fast(device))
 
 
 def release_memory() -> None:
@@ -102,8 +102,8 @@ def fast_kernel_names(device: str) -> list[str]:
 @contextmanager
 def reference_kernels() -> Iterator[None]:
     """Inside this block, plain code does everything."""
-    token = _reference_only.set(True)
+    token = reference_only.set(True)
     try:
         yield
     finally:
-        _reference_only.reset(token)
+        reference_only.reset(token)

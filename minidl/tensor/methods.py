@@ -579,7 +579,7 @@ class Methods:
         self.requires_grad = state[1]
 
 
-_NOT_COPIED = ("_array", "_node", "_leaf_node", "_storage", "_place", "_slot", "_tracer")
+_NOT_COPIED = ("_array", "_node", "_leaf_node", "_storage", "_place")
 
 for _name, _member in vars(Methods).items():
     if _name not in {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", *vars(Tensor)}:

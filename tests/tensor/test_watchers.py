@@ -9,7 +9,6 @@ import pytest
 
 import minidl
 from minidl import nn, optim
-from minidl.backend.seam import reference_kernels
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import Number
 from minidl.tensor.modes import Watcher, backward_pass, watched_by

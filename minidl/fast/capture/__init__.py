@@ -11,6 +11,7 @@ from minidl.backend.device import CPU, CUDA, is_array
 from minidl.fast.capture.footprint import Footprint
 from minidl.support.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 from minidl.tensor.modes import autocast_mode, grad_mode, watchers
 from minidl.tensor.writes import overwrite
 
@@ -21,12 +22,7 @@ _WASTED_RECORDINGS = 2
 
 
 def capture(step: Step) -> Step:
-    """`step`, replayed as a CUDA graph when its tensors are on the GPU. On the CPU, each call is a plain call.
-
-    The first call runs plainly, the second records, and later ones copy the tensor arguments in and replay. Results are
-    detached copies. New shapes, other arguments or another train/eval mode get a graph of their own. Step the scheduler
-    and read values outside the step. Python side effects, such as appending to a list, stop after the second call.
-    """
+    """`minidl.capture` has the description."""
     cases: list[_Case] = []  # the most recently used comes first
 
     @functools.wraps(step)
@@ -69,7 +65,7 @@ class _Case:
         if self.graph:
             self._replay(data)
         else:
-            self.inputs = [Tensor(tensor._array.copy()) for tensor in data]
+            self.inputs = [wrap(tensor._array.copy()) for tensor in data]
             inputs = iter(self.inputs)
             args, kwargs = map_leaves(lambda leaf: next(inputs) if _is_data(leaf) else leaf, arguments)
             (self._record if self.warm else self._warm_up)(lambda: step(*args, **kwargs))
@@ -131,7 +127,7 @@ def _can_capture() -> bool:
     """Not inside another capture, nor under a Tape, nor on the reference kernels, whose matmul cannot be recorded."""
     if "cupy" not in sys.modules or watchers.get():
         return False
-    return not seam._reference_only.get() and not seam.why_not_fast(CUDA)
+    return seam.is_fast(CUDA)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -159,5 +155,5 @@ def _switches() -> Any:
 
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return Tensor(leaf._array.copy())
+        return wrap(leaf._array.copy())
     return leaf.copy() if is_array(leaf) else leaf

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.fast.compiler.nests import Buffer, Nest, Position, Result, Step, dense_strides
-from minidl.fast.compiler.values import REDUCTIONS, Shape, Value
+from minidl.fast.compiler.values import REDUCTIONS, Value
+from minidl.tensor.places import Shape
 
 _BOOL = np.dtype(bool)
 _MOST_COPIES = 16  # of the body, from unrolling

@@ -3,24 +3,24 @@
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from minidl.backend.device import CPU
 from minidl.backend.seam import reference_kernels
-from minidl.fast.compiler.symbolic import Symbolic, Unsupported, lift
-from minidl.fast.compiler.values import Graph, Shape, beneath
+from minidl.fast import Unsupported
+from minidl.fast.compiler.symbolic import Symbolic, lift
+from minidl.fast.compiler.values import Graph, beneath
 from minidl.ops.elementwise import where
 from minidl.ops.pooling import avg_pool, max_pool
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
-from minidl.tensor.core import Size
+from minidl.tensor.core import wrap
 from minidl.tensor.modes import OpSettings, Watcher, watched_by
+from minidl.tensor.places import Shape
 from minidl.tensor.primitive import Op, apply
 
-HALVING = Window(size=(2, 2), stride=(2, 2))
+POOLS, HALVING = (max_pool, avg_pool), Window(size=(2, 2), stride=(2, 2))
 T = TypeVar("T")
 
 
@@ -33,7 +33,7 @@ class _Lowering(Watcher):
     def stand_in(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         for x in inputs:
             x._array = lift(self.graph, x._array)
-        if op is not max_pool and op is not avg_pool:
+        if op not in POOLS:
             return None
         if settings["window"] != HALVING:
             raise Unsupported("only a 2x2 pool is fused")
@@ -55,36 +55,22 @@ def symbolically(graph: Graph, work: Callable[[], T]) -> T:
     return contextvars.Context().run(run)
 
 
-def on_the_host(settings: OpSettings) -> OpSettings:
-    """An op that makes a tensor names its device. Symbolic arrays count as the CPU's."""
-    return settings | {"device": CPU} if "device" in settings else settings
-
-
-@dataclass(eq=False)  # so that it is quick to hash, as part of the key of a plan
-class Outline:
-    """What an op makes of inputs of certain shapes."""
-
-    outputs: tuple[tuple[Size, np.dtype], ...] = ()
-    refusal: str | None = None  # why it cannot be fused
-
-
 @functools.lru_cache(4096)
 def outline(
     op: Op, inputs: Sequence[tuple[Shape, np.dtype]], settings: tuple[tuple[str, Any], ...], dtypes: frozenset[np.dtype]
-) -> Outline:
+) -> list[tuple[Shape, np.dtype]]:
+    """The shape and dtype of what an op makes of such inputs, if loops that know only `dtypes` can compute it."""
     graph = Graph()
-    tensors = [Tensor(Symbolic(graph, graph.unique("input", (), shape, dtype))) for shape, dtype in inputs]
+    tensors = [wrap(Symbolic(graph, graph.unique("input", (), shape, dtype))) for shape, dtype in inputs]
+    if any(0 in shape for shape, _ in inputs):
+        raise Unsupported("a tensor is empty")
     try:
-        if any(0 in shape for shape, _ in inputs):
-            raise Unsupported("a tensor is empty")
-        results = [
-            lift(graph, y._array) for y in symbolically(graph, lambda: apply(op, tensors, on_the_host(dict(settings))))
-        ]
-    except Unsupported as error:
-        return Outline(refusal=str(error))
+        results = [lift(graph, y._array) for y in symbolically(graph, lambda: apply(op, tensors, dict(settings)))]
+    except Unsupported:
+        raise
     except Exception as error:  # if the call itself is at fault, the plain op will raise this for the user
-        return Outline(refusal=f"its code needs real arrays ({type(error).__name__})")
+        raise Unsupported(f"its code needs real arrays ({type(error).__name__})") from None
     used = {value.dtype for value in beneath(y.value for y in results)} | {dtype for _, dtype in inputs}
     if others := used - dtypes:
-        return Outline(refusal=f"there are no loops for {min(map(str, others))} on this device")
-    return Outline(tuple((Size(y.shape), y.dtype) for y in results))
+        raise Unsupported(f"there are no loops for {min(map(str, others))} on this device")
+    return [(y.shape, y.dtype) for y in results]

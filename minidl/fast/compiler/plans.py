@@ -1,61 +1,66 @@
-"""How a trace is computed: by generated loops, by a hand-written kernel, or by the plain ops."""
+"""How a trace is computed: by the device's own plan, or by the plain ops where compiling would not repay."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from minidl.backend.device import CUDA
-from minidl.fast.compiler import patterns
-from minidl.fast.compiler.region import Region
-from minidl.fast.compiler.symbolic import Unsupported
-from minidl.fast.compiler.trace import Call, Slot, replay
+from minidl.backend import seam
+from minidl.backend.threads import get_num_threads
+from minidl.fast import Unsupported, compiling
+from minidl.fast.compiler.notes import Note
+from minidl.fast.compiler.trace import Trace
 from minidl.tensor.fusable import Fusable
 from minidl.tensor.primitive import Kind
 
-WORTH_A_LOOP = 4096  # values in the largest tensor
-WORTH_THE_HAND_WRITTEN = 2**17  # for fewer values, the generated loops win, since one call from Python starts them all
+SMALL = 4096  # values; a trace of smaller tensors is compiled only once it has repeated
+_REPEATS = 2
 
 
-class Plainly:
-    """Runs the calls one by one, with some of them replaced."""
+class InTurn:
+    """Runs calls and groups one after another, and lets go of each tensor after its last use."""
 
-    def __init__(
-        self, calls: Sequence[Call], live: Sequence[int], reason: str, changes: dict[int, Call | None]
-    ) -> None:
-        self.reason, self.changes = reason, changes
-        final = [changes.get(position, call) for position, call in enumerate(calls)]
-        last_uses = {i: position for position, call in enumerate(final) if call for i in (*call.outputs, *call.inputs)}
-        self.done_with = [
-            [i for i, last in last_uses.items() if last == position and i not in live] for position in range(len(calls))
-        ]
+    waits = 0  # how many more times it runs, before the trace is compiled after all
 
-    def execute(self, calls: Sequence[Call], tensors: list[Any]) -> None:
-        for position, call in enumerate(calls):
-            if position not in self.changes:
-                replay(call, tensors)
-            elif changed := self.changes[position]:
-                replay(changed._replace(settings=call.settings | changed.settings), tensors)
-            for i in self.done_with[position]:
+    def __init__(self, stages: Sequence[Any], wanted: Sequence[int], reason: str = "") -> None:
+        self.stages, self.reason = stages, reason
+        last_uses = {i: turn for turn, stage in enumerate(stages) for i in (*stage.outputs, *stage.inputs)}
+        self.done_with: list[list[int]] = [[] for _ in stages]
+        for i in last_uses.keys() - wanted:
+            self.done_with[last_uses[i]].append(i)
+
+    def execute(self, tensors: list[Any]) -> None:
+        for stage, done_with in zip(self.stages, self.done_with, strict=True):
+            stage.execute(tensors)
+            for i in done_with:
                 tensors[i] = None
 
 
-def plan(calls: Sequence[Call], slots: Sequence[Slot], live: Sequence[int], generator: Any) -> Region | Plainly:
-    """Without a `generator`, only the hand-written kernels are used."""
-    sizes = {p: max(slots[i].shape.numel() for i in (*call.inputs, *call.outputs)) for p, call in enumerate(calls)}
-    work = [p for p, call in enumerate(calls) if call.op.kind not in (Kind.VIEW, Kind.SOURCE) and not call.is_late]
-    largest = max((sizes[p] for p in work), default=0)
-    changes = patterns.with_hand_written_kernel(calls, slots, live)
-    is_all_taken = changes and all(p in changes or 8 * sizes[p] < largest for p in work)
-    # On a GPU, a generated norm takes twice as many launches as the hand-written one.
-    suits_loops = slots[0].device is not CUDA and WORTH_A_LOOP <= largest < WORTH_THE_HAND_WRITTEN
-    if generator is None or (is_all_taken and not suits_loops):
-        return Plainly(calls, live, "fused: by a hand-written kernel", changes)
-    if largest < WORTH_A_LOOP or not work:
-        reason = f"the tensors have fewer than {WORTH_A_LOOP:,} values" if work else "views need no loop"
-        return Plainly(calls, live, f"one by one: {reason}", changes)
-    op = calls[work[0]].op
-    if len(work) == 1 and op not in patterns.NORMS and (op.kind is Kind.ELEMENTWISE or isinstance(op, Fusable)):
-        return Plainly(calls, live, "on its own: there is nothing next to it to fuse it with", {})
+def plan_for(note: Note, live: tuple[int, ...]) -> Any:
+    """For the trace that ends with this note, and of which these slots are still held."""
+    plan = note.plans.get(key := (live, get_num_threads()))
+    if plan is None or plan.waits == 1:
+        with compiling:
+            plan = note.plans[key] = _new_plan(note.trace(live), note.device, has_repeated=plan is not None)
+    elif plan.waits:
+        plan.waits -= 1
+    return plan
+
+
+def is_lone(calls: Sequence[Any]) -> bool:
+    """Whether there is nothing to fuse: these are views, and at most one op that is a single pass or kernel already."""
+    ops = [call.op for call in calls if not call.op.is_view]
+    return len(ops) < 2 and all(op.kind is Kind.ELEMENTWISE or op.shape or isinstance(op, Fusable) for op in ops)
+
+
+def _new_plan(trace: Trace, device: str, has_repeated: bool) -> Any:
+    if is_lone(trace.calls):
+        return InTurn(trace.calls, trace.wanted, "there is nothing next to it to fuse it with")
+    sizes = (math.prod(trace.slots[i].shape) for call in trace.calls for i in (*call.inputs, *call.outputs))
+    if not has_repeated and max(sizes) < SMALL:
+        plan = InTurn(trace.calls, trace.wanted, f"tensors of under {SMALL:,} values are compiled once a trace repeats")
+        plan.waits = _REPEATS
+        return plan
     try:
-        return Region(calls, slots, live, generator)
+        return seam.part(device).plan(trace)
     except Unsupported as error:
-        return Plainly(calls, live, f"one by one: {error}", changes)
+        return InTurn(trace.calls, trace.wanted, str(error))

@@ -14,12 +14,10 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from minidl.backend.device import Placeholder
+from minidl.fast import Unsupported
 from minidl.fast.compiler.nests import C_FUNCTIONS
-from minidl.fast.compiler.values import Graph, Shape, Value
-
-
-class Unsupported(Exception):
-    """The generated loops cannot do this. Its message says why, to a user."""
+from minidl.fast.compiler.values import Graph, Value
+from minidl.tensor.places import Shape
 
 
 class Symbolic(Placeholder, NDArrayOperatorsMixin):
@@ -185,15 +183,6 @@ def _padded(x: Symbolic, starts: Shape, shape: Shape) -> Symbolic:
     )
 
 
-def _concatenate(parts: Sequence[Symbolic], axis: int = 0) -> Symbolic:
-    shape, total, start = list(parts[0].shape), parts[0].lifted(0, parts[0].dtype), 0
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    for part in parts:
-        total = total + _padded(part, tuple(start * (a == axis) for a in range(part.ndim)), tuple(shape))
-        start += part.shape[axis]
-    return total
-
-
 def _broadcast_to(x: Symbolic, shape: Shape) -> Symbolic:
     return Symbolic(x.graph, x.value, np.broadcast_to(x._stand_in(), shape).shape)
 
@@ -220,7 +209,7 @@ def _power(x: Symbolic, exponent: Symbolic) -> Symbolic:
 
 _TESTS = {"less", "less_equal", "equal", "not_equal"}
 _LOGICAL = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
-_PRIMITIVE = {"add", "subtract", "multiply", "divide", "negative", "sqrt", "absolute", "floor", "ceil", "rint"}
+_PRIMITIVE = {"add", "subtract", "multiply", "divide", "negative", "sqrt", "absolute", "floor", "ceil", "rint", "trunc"}
 _PRIMITIVE |= {*C_FUNCTIONS, *_TESTS, *_LOGICAL}
 _COMPOSED: dict[str, Callable[..., Any]] = {
     "greater": lambda a, b: b < a,
@@ -236,7 +225,6 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": _where,
     "broadcast_to": _broadcast_to,
-    "concatenate": _concatenate,
     "zeros_like": lambda x, order="K", shape=None: _broadcast_to(
         x.lifted(0, x.dtype), x.shape if shape is None else shape
     ),

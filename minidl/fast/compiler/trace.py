@@ -1,73 +1,54 @@
-"""A trace: the ops that were put off, and the tensors between them."""
+"""A trace: the ops that were put off, and the tensors between them. It holds no values, so it can be a cache's key."""
 
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.backend.device import Device
-from minidl.tensor import Tensor
-from minidl.tensor.core import Size
-from minidl.tensor.modes import OpSettings, grad_mode
+from minidl.tensor.modes import grad_mode
+from minidl.tensor.places import Place, Shape
 from minidl.tensor.primitive import apply
 
 
-class Slot:
-    """A tensor of the trace: one from outside, or an op's output. Slots are numbered in order."""
+class Slot(NamedTuple):
+    """A tensor of the trace: an input, or an op's output. Calls name a slot by its number."""
 
-    holder: "weakref.ref[Tensor] | None" = None  # the Tensor that stands for it
-    original: Any = None  # a tensor from outside
-    outside: Any = None  # that tensor as `Saved` when the trace first used it
-    number_value: float | None = None  # of a Python number that is written into the loops
-    is_late = False  # whether it depends on a write that was put off
-
-    def __init__(self, number: int, shape: Size, dtype: np.dtype, device: Device, requires_grad: bool) -> None:
-        self.number, self.shape, self.dtype, self.device, self.requires_grad = (
-            number,
-            shape,
-            dtype,
-            device,
-            requires_grad,
-        )
-        self.viewed: Slot | None = None  # if it is a view, the slot that owns its memory
-
-    @property
-    def root(self) -> "Slot":
-        return self.viewed or self
-
-    def tensor(self) -> Tensor:
-        """The tensor from outside, or a twin if it has been given another array or node since."""
-        x, saved = self.original, self.outside
-        if "_slot" not in vars(x) and x._array is saved._array and x._node is saved.node:
-            return x
-        twin = Tensor(saved._array)
-        twin._storage, twin._node = saved.storage, saved.node
-        return twin
+    shape: Shape
+    dtype: np.dtype
+    requires_grad: bool
+    place: Place | None = None  # its `_place`
+    steps: Shape | None = None  # of an input's memory
+    constant: float | None = None  # the value of a Python number that is written into the loops
 
 
 class Call(NamedTuple):
     op: Any  # an Op
-    inputs: tuple[int, ...]  # slot numbers
-    settings: OpSettings
+    inputs: tuple[int, ...]
+    settings: tuple[tuple[str, Any], ...]
     outputs: tuple[int, ...]
     is_recorded: bool  # whether its first output goes on the tape
-    is_late: bool = False  # a write, or an op after one, which must wait until the generated loops have run
+    has_kernel: bool = False
+
+    def execute(self, tensors: Any) -> None:
+        """Run it in the ordinary way. `tensors` holds its inputs by slot number, and gets its outputs."""
+        grad_mode.set(self.is_recorded)
+        outputs = apply(self.op, [tensors[i] for i in self.inputs], dict(self.settings))
+        for i, output in zip(self.outputs, outputs, strict=False):
+            tensors[i] = output
 
 
-def replay(call: Call, tensors: Any) -> None:
-    """Run a call in the ordinary way. `tensors` holds its inputs by slot number, and gets its outputs."""
-    grad_mode.set(call.is_recorded)
-    outputs = apply(call.op, [tensors[i] for i in call.inputs], call.settings)
-    for i, output in zip(call.outputs, outputs, strict=False):
-        tensors[i] = output
+class Trace(NamedTuple):
+    calls: tuple[Call, ...]
+    slots: tuple[Slot, ...]
+    wanted: tuple[int, ...]  # the slots whose values are needed afterwards
+    named: tuple[int, ...]  # those of them that a gradient may arrive at, or be asked for
 
 
-def leading_to(slots: Iterable[int], calls: Sequence[Call], stops: Any = ()) -> list[int]:
-    """The positions of the calls that these slots come from, if those in `stops` are given."""
-    needed, positions = set(slots), []
-    for position, call in reversed(list(enumerate(calls))):
+def leading_to(slots: Iterable[int], calls: Sequence[Call], stops: Container[int] = ()) -> list[Call]:
+    """The calls that these slots come from, if those in `stops` are given."""
+    needed, found = set(slots), []
+    for call in reversed(calls):
         if any(i in needed and i not in stops for i in call.outputs):
             needed.update(call.inputs)
-            positions.append(position)
-    return positions[::-1]
+            found.append(call)
+    return found[::-1]

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from minidl.tensor.places import Shape
+
 MOVES = frozenset(["reshape", "permute", "expand", "slice"])
 REDUCTIONS = frozenset(["sum", "max", "min"])
 _MOST_TERMS = 4
@@ -80,6 +81,11 @@ class Graph:
             return first
         if name in ("add", "multiply") and first.is_constant(neutral[name]):
             return last
+        if (
+            name == "divide" and last.size < first.size and last.unmoved().name == "sqrt"
+        ):  # whose inverse cannot overflow
+            inverse = self.elementwise("divide", self.constant(1, last.dtype, len(last.shape)), last)
+            return self.elementwise("multiply", first, inverse)
         return self.value(name, operands, np.broadcast_shapes(*(x.shape for x in operands)), dtype or last.dtype)
 
     def move(self, name: str, x: Value, shape: Shape, detail: Any = None) -> Value:
@@ -100,12 +106,11 @@ class Graph:
             x, chosen = x.operands[0], chosen | set(x.detail)
         return self.value(name, [x], shape, x.dtype, tuple(sorted(chosen)))
 
-    def factored(self, root: Value, kept: Any, first_rule: int) -> Value:
+    def factored(self, root: Value, kept: Any) -> Value:
         """`root`, with sum(a * x + b * y) as a * sum(x) + b * sum(y) wherever a and b are the same for all terms.
 
         A backward pass is full of these. The new sums need not wait for a and b, so they can share one loop.
-        Values in `kept` stay as they are. Those numbered after `first_rule` multiply by a small divisor's inverse,
-        which is faster. Earlier ones must get the forward pass's very bits, or a ReLU might take its other side.
+        Values in `kept` stay as they are.
         """
         new = self._factored
         for value in beneath([root], kept):
@@ -115,10 +120,6 @@ class Graph:
                 operands = [new[operand] for operand in value.operands]
                 if value.name == "sum":
                     new[value] = self._sum_of_terms(operands[0], value.detail, kept)
-                elif value.name == "divide" and value.number > first_rule and operands[1].size < value.size:
-                    one = self.constant(1, value.dtype, len(value.shape))
-                    inverse = self.elementwise("divide", one, operands[1])
-                    new[value] = self.elementwise("multiply", operands[0], inverse)
                 else:
                     new[value] = self.value(value.name, operands, value.shape, value.dtype, value.detail)
         return new[root]

@@ -1,22 +1,28 @@
-"""Fast float32 kernels for the CPU, compiled by Numba. Importing this package offers them to the seam.
+"""Fast float32 kernels for the CPU, compiled by llvmlite. Importing this package offers them to the seam.
 
-    compiler, vectors, team, buffers    how a loop is compiled, vectorized, spread over threads and given memory
-    layout, gemm                        transposition and the one matrix-product loop, which the rest build on
-    arranging, generator, program       the compiler's loops, written with assembly and vector_math
-    the other files                     one kind of op each
+    values, language, kernels, machine_code   the little language that kernels are written in
+    planned, program, buffers, team           a kernel's launches become a table, which a team of threads runs
+    arranging, generator, vector_math         the compiler's loop nests as kernels
+    linking                                   a whole trace as one program
+    gemm, layout, single                      what the other files build on; each of those has one kind of op
 
-Loops take bare pointers and check no bounds, so each kernel's `accepts` and its Python half must.
+Kernels check no bounds, so each one's `accepts` and its Python half must.
 """
 
-# ruff: noqa: F401
-from minidl.fast.cpu import (
-    adam,
-    convolution,
-    indexing,
-    losses,
-    normalization,
-    pointwise,
-    pooling,
-    products,
-    reductions,
-)
+from minidl.fast.cpu import attention, convolution, losses, moves, pooling, products, updates
+from minidl.fast.cpu.generator import DTYPES
+from minidl.fast.cpu.linking import Linked as plan
+from minidl.fast.cpu.linking import has_kernel
+
+__all__ = [
+    "DTYPES",
+    "attention",
+    "convolution",
+    "has_kernel",
+    "losses",
+    "moves",
+    "plan",
+    "pooling",
+    "products",
+    "updates",
+]

@@ -18,7 +18,7 @@ _CAP = 4 * 1024**3  # bytes; what is idle beyond this goes back to the system
 _LEAST_SLACK, _MOST_SLACK = 16 * 1024**2, 128 * 1024**2  # bytes
 
 
-class _Loan(weakref.ref):
+class _Lease(weakref.ref):
     """Watches the array that was made from `block`. Every view of that array keeps it alive."""
 
     __slots__ = ("block",)
@@ -26,7 +26,7 @@ class _Loan(weakref.ref):
 
 
 class Pool:
-    """Hands out aligned float32 arrays, and uses the memory again once the last view of one is gone.
+    """Hands out aligned arrays, and uses the memory again once the last view of one is gone.
 
     A block comes back on whichever thread drops it, at any moment, so it moves only by single list operations.
     """
@@ -34,18 +34,23 @@ class Pool:
     def __init__(self, cap: int = _CAP) -> None:
         self.cap, self.peak = cap, 0
         self.idle: dict[int, list[Any]] = defaultdict(list)  # by size
-        self.loans: dict[int, _Loan] = {}
+        self.leases: dict[int, _Lease] = {}
         self.owned = 0  # bytes, lent or idle
+        self._ended: list[_Lease] = []  # Python code as the callback would swallow a Ctrl-C, so they wait here
         self._last_short: dict[int, None] = {}  # the sizes, ending with the one that last ran short
 
-    def empty(self, *shape: int) -> np.ndarray:
-        sizes = _block_sizes(shape)
-        if sizes[0] < _SMALLEST_POOLED:
-            return np.empty(shape, np.float32)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None) -> np.ndarray:
+        """`strides` may put the axes in any order, but leave no gaps."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_POOLED:
+            return np.ndarray(shape, dtype, strides=strides)
+        if self._ended:
+            self.take_back()
+        sizes = _block_sizes(size)
         block = self._take(sizes) or self._allocate(sizes[0])
-        array = np.ndarray(shape, np.float32, block)
-        loan = _Loan(array, self._give_back)
-        loan.block, self.loans[id(loan)] = block, loan
+        array = np.ndarray(shape, dtype, block, strides=strides)
+        lease = _Lease(array, self._ended.append)
+        lease.block, self.leases[id(lease)] = block, lease
         return array
 
     def _take(self, sizes: tuple[int, ...]) -> Any:
@@ -57,12 +62,14 @@ class Pool:
                     pass
         return None
 
-    def _give_back(self, loan: _Loan) -> None:
-        del self.loans[id(loan)]
-        if self.owned > self.cap:
-            self.owned -= len(loan.block)
-        else:
-            self.idle[len(loan.block)].append(loan.block)
+    def take_back(self) -> None:
+        with contextlib.suppress(IndexError):
+            while lease := self._ended.pop():
+                del self.leases[id(lease)]
+                if self.owned > self.cap:
+                    self.owned -= len(lease.block)
+                else:
+                    self.idle[len(lease.block)].append(lease.block)
 
     def _allocate(self, size: int) -> Any:
         self._last_short.pop(size, None)
@@ -83,6 +90,7 @@ class Pool:
 
     def shrink(self, most: int = 0) -> None:
         """Give idle blocks back to the system until the pool owns at most this many bytes, or has none."""
+        self.take_back()
         for size in list(self._last_short):
             with contextlib.suppress(IndexError):
                 while self.owned > most:
@@ -91,10 +99,10 @@ class Pool:
 
 
 @functools.lru_cache(1024)
-def _block_sizes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The sizes in bytes that serve this shape, smallest first. There are eight in each doubling, so that similar
-    shapes share blocks and a smaller batch lives in a larger one's memory."""
-    size, sizes = 4 * math.prod(shape), []
+def _block_sizes(size: int) -> tuple[int, ...]:
+    """The sizes in bytes that serve this one, smallest first. There are eight in each doubling, so that similar shapes
+    share blocks and a smaller batch lives in a larger one's memory."""
+    sizes = []
     for _ in range(8):
         step = 1 << max(size.bit_length() - 4, 0)
         sizes.append(-(-size // step) * step)

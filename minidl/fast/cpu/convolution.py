@@ -1,90 +1,82 @@
 """Convolution's three ops: by Winograd's method where that pays, otherwise as a product with a view of the patches."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
 from typing import Any
 
-import numpy as np
-
-from minidl.backend.seam import fast
 from minidl.fast.cpu import winograd
-from minidl.fast.cpu.buffers import empty
-from minidl.fast.cpu.compiler import Floats, Ints, Loop
 from minidl.fast.cpu.gemm import contract
-from minidl.fast.cpu.layout import are_float32, channels_first, channels_last, row_major
-from minidl.fast.cpu.team import parts_for, run, share_of
-from minidl.fast.cpu.vectors import LANES, at, load, splat, store
+from minidl.fast.cpu.kernels import kernel
+from minidl.fast.cpu.language import View, shared, vectors, when
+from minidl.fast.cpu.layout import channels_first, channels_last, clear, row_major
+from minidl.fast.cpu.planned import Planned, are_float32, empty
+from minidl.fast.cpu.program import offer
+from minidl.fast.cpu.team import launch, parts_for
+from minidl.fast.cpu.values import Int
+from minidl.ops.windows import Window
+from minidl.tensor.places import Shape
 
 Pair = tuple[int, int]
 
 
-def _accepts(a: np.ndarray, b: np.ndarray, **settings: Any) -> bool:
+def _accepts(a: Any, b: Any, **settings: Any) -> bool:
     return are_float32(a, b)
 
 
-def _suits_winograd(window: Any, groups: int, channels: Pair, y_shape: tuple[int, ...]) -> bool:
-    if (window.size, window.stride, window.dilation, groups) != ((3, 3), (1, 1), (1, 1), 1):
+def _suits_winograd(window: Window, groups: int, channels: Shape, y_shape: Shape) -> bool:
+    if (window.size, window.stride, window.dilation, groups) != ((3, 3), (1, 1), (1, 1), 1) or max(window.padding) > 2:
         return False
     pays = min(channels) >= 8 and min(y_shape[1:3]) >= 3 and winograd.count_tiles(y_shape) >= 32
     return pays and os.environ.get("MINIDL_WINOGRAD") != "0"
 
 
-@Loop
-def _pad(
-    part: int, parts: int, x: Floats, shape: Ints, y: Floats, rows: int, columns: int, top: int, left: int
-) -> None:
-    height, length, padded_length, margin = shape[1], shape[2] * shape[3], columns * shape[3], left * shape[3]
-    start, stop = share_of(shape[0] * rows, part, parts)
-    for line in range(start, stop):
-        row, target = line % rows - top, at(y, line * padded_length)
-        inside = 0 <= row < height
-        for i in range(0, margin if inside else padded_length, LANES):
-            store(target, i, padded_length - i, splat(0))
-        if inside:
-            source = at(x, (line // rows * height + row) * length)
-            for i in range(0, padded_length - margin, LANES):
-                store(target, margin + i, padded_length - margin - i, load(source, i, length - i))
+@kernel
+def _pad(x: View, y: View, top: Int, left: Int) -> None:
+    for n, row in shared(*y.shape[:2]):
+        for i in vectors(y.shape[2]):
+            y[n, row, i] = 0
+        with when((row >= top) & (row < top + x.shape[1])):
+            for i in vectors(x.shape[2]):
+                y[n, row, i + left] = x[n, row - top, i]
 
 
-def _padded(x: np.ndarray, before: Pair, after: Pair) -> np.ndarray:
+def _padded(x: Planned, before: Pair, after: Pair) -> Planned:
     if not any(before + after):
         return x
     y = empty(len(x), before[0] + x.shape[1] + after[0], before[1] + x.shape[2] + after[1], x.shape[3])
-    run(_pad, parts_for(y.size, y.size), x, np.array(x.shape), y, *y.shape[1:3], *before)
+    lines = [each.reshape(*each.shape[:2], -1) for each in (x, y)]
+    launch(_pad, parts_for(y.size), *lines, before[0], before[1] * x.shape[3])
     return y
 
 
 def _patches(
-    x: np.ndarray, groups: int, places: Pair, stride: Pair, size: Pair, dilation: Pair, corner: Pair = (0, 0)
-) -> np.ndarray:
-    """A view (groups, N, *places, *size, C / groups) of row-major (N, H, W, C). NumPy checks that it stays inside."""
-    (samples, _, width, channels), own = x.shape, x.shape[3] // groups
-    down, across = 4 * width * channels, 4 * channels
-    steps = (stride[0] * down, stride[1] * across, dilation[0] * down, dilation[1] * across)
-    start = corner[0] * down + corner[1] * across
-    return np.ndarray((groups, samples, *places, *size, own), x.dtype, x, start, (4 * own, x[0].nbytes, *steps, 4))
+    x: Planned, groups: int, places: Shape, stride: Pair, size: Shape, dilation: Pair, corner: Pair = (0, 0)
+) -> Planned:
+    """A view (groups, N, *places, *size, C / groups) of row-major (N, H, W, C)."""
+    (samples, height, width, across), own = x.shape, x.shape[3] // groups
+    down = width * across
+    steps = (own, height * down, stride[0] * down, stride[1] * across, dilation[0] * down, dilation[1] * across, 1)
+    return x.at((groups, samples, *places, *size, own), steps, corner[0] * down + corner[1] * across)
 
 
-def _input_patches(x: np.ndarray, window: Any, groups: int) -> np.ndarray:
+def _input_patches(x: Planned, window: Window, groups: int) -> Planned:
     padded = _padded(channels_last(x), window.padding, window.padding)
     return _patches(padded, groups, window.output_size(x.shape), window.stride, window.size, window.dilation)
 
 
-def _product(patches: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
+def _product(patches: Planned, matrix: Planned, out: Planned) -> None:
     """Grouped `contract`, where the last axis of `matrix` (depth, K) and of `out` (m0, m1, m2, K) holds all groups."""
     groups = len(patches)
-    if groups > 1 and groups == out.shape[3] and patches.strides[0] == 4:  # depthwise: run across the channels
-        contract(patches[:1], matrix[None], out[None], channelwise=True)
+    if groups > 1 and groups == out.shape[3] and patches.place.steps[0] == 1:  # depthwise: run across the channels
+        contract(patches[None, :1], matrix[None, None], out[None, None], is_channelwise=True)
     else:
         by_group = out.reshape(*out.shape[:3], groups, -1).transpose(3, 0, 1, 2, 4)
-        contract(patches, matrix.reshape(len(matrix), groups, -1).swapaxes(0, 1), by_group)
+        contract(patches[None], matrix.reshape(len(matrix), groups, -1).transpose(1, 0, 2)[None], by_group[None])
 
 
-@fast("conv2d", "cpu", _accepts)
-def _forward(x: np.ndarray, w: np.ndarray, *, window: Any, groups: int) -> np.ndarray:
+@offer("conv2d", _accepts)
+def _forward(x: Planned, w: Planned, *, window: Window, groups: int) -> Planned:
     y_shape, taps = (len(x), *window.output_size(x.shape), len(w)), w.transpose(2, 3, 1, 0)
     if _suits_winograd(window, groups, w.shape[:2], y_shape):
         return channels_first(winograd.convolve(channels_last(x), taps, window.padding))
@@ -93,8 +85,8 @@ def _forward(x: np.ndarray, w: np.ndarray, *, window: Any, groups: int) -> np.nd
     return channels_first(y)
 
 
-@fast("conv2d_weight_gradient", "cpu", _accepts)
-def _weight_gradient(x: np.ndarray, g: np.ndarray, *, window: Any, groups: int) -> np.ndarray:
+@offer("conv2d_weight_gradient", _accepts)
+def _weight_gradient(x: Planned, g: Planned, *, window: Window, groups: int) -> Planned:
     g = channels_last(g)
     if _suits_winograd(window, groups, (x.shape[1], g.shape[3]), g.shape):
         return winograd.weight_gradient(channels_last(x), g, window.padding)
@@ -103,8 +95,8 @@ def _weight_gradient(x: np.ndarray, g: np.ndarray, *, window: Any, groups: int) 
     return dw.transpose(3, 2, 0, 1)
 
 
-@fast("conv2d_input_gradient", "cpu", _accepts)
-def _input_gradient(g: np.ndarray, w: np.ndarray, *, window: Any, groups: int, shape: tuple[int, ...]) -> np.ndarray:
+@offer("conv2d_input_gradient", _accepts)
+def _input_gradient(g: Planned, w: Planned, *, window: Window, groups: int, shape: Shape) -> Planned:
     """A convolution of g with the flipped filter. With a stride, each phase of the input meets its own taps."""
     g, dx_shape = channels_last(g), (shape[0], *shape[2:], shape[1])
     # (kH, kW, K / groups, groups, C / groups)
@@ -121,7 +113,7 @@ def _input_gradient(g: np.ndarray, w: np.ndarray, *, window: Any, groups: int, s
             patches = _patches(padded, groups, out.shape[1:3], (1, 1), met.shape[:2], spacing, (top, left))
             _product(patches, row_major(met).reshape(-1, shape[1]), out)
         else:
-            out[...] = 0
+            clear(out)
     return channels_first(dx)
 
 

@@ -1,303 +1,215 @@
-"""The one matrix-product loop: c[m, :] = sum over k of a[rows[m] + columns[k]] * b[k, :].
+"""The one matrix product: c[m, :] = sum over k of a[rows[m] + columns[k]] * b[k, :].
 
 Reading `a` through two tables of offsets lets a strided view of image patches serve as a matrix without being copied.
-So this loop is also direct convolution, and with the tables swapped, its weight gradient.
+So this is also direct convolution, and with the tables swapped, its weight gradient.
 """
 
-from __future__ import annotations
-
-import functools
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
+from minidl.fast.cpu.kernels import kernel
+from minidl.fast.cpu.language import PART, Lanes, View, blocks, loop, share, shared, unravel, vectors, when
+from minidl.fast.cpu.layout import SQUARE, transpose
+from minidl.fast.cpu.machine_code import REGISTER_LANES
+from minidl.fast.cpu.planned import Planned, scratch
+from minidl.fast.cpu.team import launch, parts_for
+from minidl.fast.cpu.values import LANES, Int, Value, Variable, constant, smaller, where
 
-from minidl.backend.threads import get_num_threads
-from minidl.fast.cpu.buffers import empty
-from minidl.fast.cpu.compiler import Floats, Ints, Loop, call, helper, inline
-from minidl.fast.cpu.fitted_products import PANEL_WIDTH, for_panel
-from minidl.fast.cpu.layout import transpose_block
-from minidl.fast.cpu.team import parts_for, run, share_of
-from minidl.fast.cpu.vectors import (
-    HAS_AVX512,
-    LANES,
-    Vector,
-    at,
-    lanes_of,
-    load,
-    load_like,
-    splat,
-    stack_floats,
-    stack_ints,
-    store,
-    zero_vector,
-)
-
-Shape = tuple[int, ...]
-
-_MOST_ROWS, MOST_DEPTH = 384, 256  # a block of `a` that stays in the second-level cache
-_WIDEST = 64 if HAS_AVX512 else LANES  # six rows of this many sums must fit in registers
-_PANEL = MOST_DEPTH * _WIDEST
-_WORTH_FITTING = 2**22  # multiplications
-_BY_ROWS, _BY_COLUMNS, _BY_DEPTH = range(3)
+HAS_WIDE_REGISTERS = REGISTER_LANES == LANES  # as with AVX-512, which has 32 of them
+_TILE_ROWS = 6
+_BLOCK_ROWS, _MOST_DEPTH = 16 * _TILE_ROWS, 256  # a block of `a`, which stays in the second cache
+_MOST_PACKED = 2**16  # values of b, likewise
 
 
-@inline
-def _multiply_panel(
-    zero: Vector, a: Floats, rows: Ints, columns: Ints, panel: Floats, c: Floats, places: Ints, size: tuple, add: bool
+def panel_width(columns: int) -> int:
+    """How many columns are summed at a time. Six rows of so many sums must fit in the registers."""
+    widths = (64, 32, 16, 8) if HAS_WIDE_REGISTERS else (16, 8)
+    return min(widths, key=lambda width: blocks(columns, width) * (width + 12))
+
+
+def multiply_tile(a: Sequence[View], column: Callable[[Int], Int], b: View, lanes: Lanes) -> list[Variable]:
+    """For each row of `a`, the sum over k of a[row][column(k)] * b[k, lanes]."""
+    sums = [Variable(constant(0, lanes=lanes.size)) for _ in a]
+    for k in loop(b.shape[0]):
+        factors, offset = b[k, lanes], column(k)
+        for row, total in zip(a, sums, strict=True):
+            total += row[offset] * factors
+    return sums
+
+
+@kernel
+def multiply_panel(
+    a: View, b: View, c: View, start: View, tables: Any, height: Int, *, width: int, is_whole: bool
 ) -> None:
-    """c = a @ panel, six rows at a time, with the sums in registers as wide as `zero`."""
-    (height, depth, width), lanes = size, lanes_of(zero)
-    for m0 in range(0, height, 6):
-        last = height - 1  # a short last tile repeats its last row
-        m1, m2, m3, m4, m5 = (
-            min(m0 + 1, last),
-            min(m0 + 2, last),
-            min(m0 + 3, last),
-            min(m0 + 4, last),
-            min(m0 + 5, last),
-        )
-        a0, a1, a2 = at(a, rows[m0]), at(a, rows[m1]), at(a, rows[m2])
-        a3, a4, a5 = at(a, rows[m3]), at(a, rows[m4]), at(a, rows[m5])
-        c0 = c1 = c2 = c3 = c4 = c5 = zero
-        for k in range(depth):
-            column, b = columns[k], load_like(panel, k * lanes, lanes, zero)
-            c0, c1, c2 = c0 + a0[column] * b, c1 + a1[column] * b, c2 + a2[column] * b
-            c3, c4, c5 = c3 + a3[column] * b, c4 + a4[column] * b, c5 + a5[column] * b
-        if add:
-            c0, c1 = c0 + load_like(c, places[m0], width, zero), c1 + load_like(c, places[m1], width, zero)
-            c2, c3 = c2 + load_like(c, places[m2], width, zero), c3 + load_like(c, places[m3], width, zero)
-            c4, c5 = c4 + load_like(c, places[m4], width, zero), c5 + load_like(c, places[m5], width, zero)
-        store(c, places[m0], width, c0)
-        store(c, places[m1], width, c1)
-        store(c, places[m2], width, c2)
-        store(c, places[m3], width, c3)
-        store(c, places[m4], width, c4)
-        store(c, places[m5], width, c5)
+    """c = start + a @ b, for at most `width` columns. With `tables`, the rows of a and c and the columns of a are listed.
 
-
-@Loop
-def multiply_block(
-    a: Floats,
-    rows: Ints,
-    columns: Ints,
-    b: Floats,
-    b_down: int,
-    b_across: int,
-    c: Floats,
-    places: Ints,
-    height: int,
-    depth: int,
-    width: int,
-    add: int,
-    fitted: int,
-) -> None:
-    """One block of the product, at most MOST_DEPTH deep. Row m of c starts at places[m]. One of b's steps is 1.
-
-    `fitted` is 0, or the address of a `for_panel` kernel for these strides.
+    `start` is c itself or one row for all. Unless the panel `is_whole`, nothing past c's last column is touched.
     """
-    panel, n = stack_floats(_PANEL), 0
-    while n < width:
-        lanes = min(_WIDEST, 64 if width - n > 48 else 32 if width - n > 16 else 16 if width - n > 8 else 8)
-        is_fitted = fitted and width - n >= PANEL_WIDTH and height % 2 == 0
-        lanes = PANEL_WIDTH if is_fitted else lanes
-        if b_across == 1:  # a strip of b is copied into one run, which is then read many times
-            for k in range(depth):
-                for j in range(0, lanes, LANES):
-                    store(panel, k * lanes + j, LANES, load(b, k * b_down + n + j, width - n - j))
-        else:
-            for j in range(0, lanes, LANES):
-                for k in range(0, depth, LANES):
-                    strip, place = at(b, (n + j) * b_across + k), at(panel, k * lanes + j)
-                    transpose_block(strip, b_across, width - n - j, depth - k, place, lanes)
-        size = height, depth, width - n
-        if is_fitted:
-            call(fitted, (at(a, rows[0] + columns[0]), panel, at(c, n + places[0]), height, depth, add))
-        elif HAS_AVX512 and lanes == 64:
-            _multiply_panel(zero_vector(64), a, rows, columns, panel, at(c, n), places, size, add)
-        elif HAS_AVX512 and lanes == 32:
-            _multiply_panel(zero_vector(32), a, rows, columns, panel, at(c, n), places, size, add)
-        elif lanes == 16:
-            _multiply_panel(zero_vector(16), a, rows, columns, panel, at(c, n), places, size, add)
-        else:
-            _multiply_panel(zero_vector(8), a, rows, columns, panel, at(c, n), places, size, add)
-        n += lanes
+    lanes = Lanes(0, None if is_whole else c.shape[1], width)
+    rows, columns, places = (table.__getitem__ for table in tables) if tables else [lambda number: number] * 3
+
+    def tile(first: Int, count: int) -> None:
+        numbers = [smaller(first + i, height - 1) if i == count - 1 else first + i for i in range(count)]
+        targets = [places(m) for m in numbers]
+        for place in targets:
+            c[place].prefetch(level=1)
+        sums = multiply_tile([a[rows(m)] for m in numbers], columns, b, lanes)
+        totals = [total + start[place, lanes] for place, total in zip(targets, sums, strict=True)]
+        for place, total in zip(targets, totals, strict=True):
+            c[place, lanes] = total
+
+    even = height + height % 2  # an odd last row is done twice
+    whole = even - even % _TILE_ROWS
+    for first in loop(0, whole, _TILE_ROWS):
+        tile(first, _TILE_ROWS)
+    for count in range(2, _TILE_ROWS, 2):
+        with when(even - whole == count):
+            tile(whole, count)
 
 
-@Loop
-def _channelwise_block(
-    a: Floats,
-    rows: Ints,
-    columns: Ints,
-    b: Floats,
-    b_down: int,
-    b_across: int,
-    c: Floats,
-    places: Ints,
-    height: int,
-    depth: int,
-    width: int,
-    add: int,
-    fitted: int,
+def _zeros(width: int) -> View:
+    zeros = View.on_stack(width)
+    zeros[Lanes(0, None, width)] = 0
+    return zeros
+
+
+@kernel
+def multiply(a: View, b: View, c: View, adds: Int, *, width: int, is_whole: bool) -> None:
+    """c = a @ b, or c += a @ b, for small matrices that are in the cache."""
+    zeros = _zeros(width)
+    for n in loop(0, c.shape[1], width):
+        target = c[:, n : smaller(n + width, c.shape[1])]
+        start = _start(adds != 0, target, zeros)
+        multiply_panel(a, b[:, n:], target, start, None, c.shape[0], width=width, is_whole=is_whole)
+
+
+def _start(adds: Value, c: View, row: View) -> View:
+    return View.at(where(adds, c.address(), row.address()), "float", c.shape, [where(adds, c.steps[0], 0), 1])
+
+
+@kernel
+def _multiply_channelwise(
+    a: View, b: View, c: View, start: View, tables: Any, height: Int, *, width: int, is_whole: bool
 ) -> None:
-    """As `multiply_block`, but column n reads a[... + n]: each channel is convolved on its own."""
-    for m in range(0, height, 3):
-        m1, m2 = min(m + 1, height - 1), min(m + 2, height - 1)
-        for n in range(0, width, LANES):
-            a0, a1, a2, count = at(a, rows[m] + n), at(a, rows[m1] + n), at(a, rows[m2] + n), width - n
-            c0 = c1 = c2 = splat(0)
-            if add:
-                c0, c1, c2 = (
-                    load(c, places[m] + n, count),
-                    load(c, places[m1] + n, count),
-                    load(c, places[m2] + n, count),
-                )
-            for k in range(depth):
-                column, weight = columns[k], load(b, k * b_down + n, count)
-                c0 += load(a0, column, count) * weight
-                c1 += load(a1, column, count) * weight
-                c2 += load(a2, column, count) * weight
-            store(c, places[m] + n, count, c0)
-            store(c, places[m1] + n, count, c1)
-            store(c, places[m2] + n, count, c2)
+    """As `multiply_panel`, but column n reads `a` n places further on: each channel is convolved on its own."""
+    (rows, columns, places), lanes = tables, Lanes(0, None if is_whole else c.shape[1], width)
+    for first in loop(0, height, 4):
+        numbers = [smaller(first + i, height - 1) for i in range(4)]
+        sources, sums = [a[rows[m]] for m in numbers], [Variable(start[places[m], lanes]) for m in numbers]
+        for k in loop(b.shape[0]):
+            weights, offset = b[k, lanes], columns[k]
+            for source, total in zip(sources, sums, strict=True):
+                total += source[lanes + offset] * weights
+        for m, total in zip(numbers, sums, strict=True):
+            c[places[m], lanes] = total
 
 
-@helper
-def _fill_offsets(table: Ints, start: int, count: int, shape: Ints, steps: Ints) -> None:
+@kernel
+def _pack(b: View, panels: View, *, width: int, is_transposed: bool) -> None:
+    """Copy b, or its transpose, into strips of `width` columns. A strip is then read many times, as one run."""
+    depth, columns = b.shape[::-1] if is_transposed else b.shape
+    if is_transposed:
+        for n in loop(0, columns, width):
+            transpose(b[n : smaller(n + width, columns)], panels[n // width])
+        return
+    for k in loop(depth):
+        for n in vectors(columns, size=width):
+            panels[n.start // width, k, Lanes(0, None, width)] = b[k, n]
+
+
+@kernel
+def _fill_offsets(table: View, start: Int, count: Int, shape: Any, steps: Any) -> None:
     """The offsets of `count` elements of a 3-d view, from the one with flat index `start`."""
-    i, j, k, done = start // (shape[1] * shape[2]), start // shape[2] % shape[1], start % shape[2], 0
-    while done < count:
-        first, step, length = i * steps[0] + j * steps[1] + k * steps[2], steps[2], min(shape[2] - k, count - done)
-        for t in range(length):
-            table[done + t] = first + t * step
-        done, k, j = done + length, 0, j + 1
-        if j == shape[1]:
-            i, j = i + 1, 0
+    i, j, k = map(Variable, unravel(start, shape))
+    for number in loop(count):
+        table[number] = i * steps[0] + j * steps[1] + k * steps[2]
+        k += 1
+        with when(k == shape[2]):
+            k.set(0)
+            j += 1
+            i += where(j == shape[1], 1, 0)
+            j.set(where(j == shape[1], 0, j))
 
 
-@Loop
-def _contract(
-    part: int,
-    parts: int,
-    block: int,
-    a: Floats,
-    b: Floats,
-    c: Floats,
-    plan: Ints,
-    width: int,
-    split: int,
-    apart: int,
-    bias: Floats,
-    has_bias: int,
-) -> None:
-    shape, a_steps, b_steps, c_steps = plan, at(plan, 7), at(plan, 14), at(plan, 17)
-    height, depth = shape[1] * shape[2] * shape[3], shape[4] * shape[5] * shape[6]
-    m_start, m_stop = share_of((height + 1) // 2, part, parts) if split == _BY_ROWS else (0, height)
-    m_start, m_stop = 2 * m_start, min(2 * m_stop, height)
-    k_start, k_stop = share_of(depth, part, parts) if split == _BY_DEPTH else (0, depth)
-    n_start, n_stop = share_of((width + LANES - 1) // LANES, part, parts) if split == _BY_COLUMNS else (0, width)
-    n_start, n_stop = n_start * LANES, min(n_stop * LANES, width)
+class _Cuts(NamedTuple):
+    """Into how many parts the threads cut each dimension. All but one of these are 1."""
 
-    rows, places, columns = stack_ints(_MOST_ROWS), stack_ints(_MOST_ROWS), stack_ints(MOST_DEPTH)
-    for m in range(m_start, m_stop, _MOST_ROWS):
-        tall = min(_MOST_ROWS, m_stop - m)
-        _fill_offsets(rows, m, tall, at(shape, 1), at(a_steps, 1))
-        _fill_offsets(places, m, tall, at(shape, 1), at(c_steps, 1))
-        starts_at_bias = has_bias and k_start == 0
-        for i in range(tall if starts_at_bias else 0):  # while these rows are about to be in the cache anyway
-            for n in range(n_start, n_stop, LANES):
-                store(c, places[i] + n + part * apart, n_stop - n, load(bias, n, n_stop - n))
-        for k in range(k_start, k_stop, MOST_DEPTH):
-            deep = min(MOST_DEPTH, k_stop - k)
-            _fill_offsets(columns, k, deep, at(shape, 4), at(a_steps, 4))
-            for group in range(shape[0]):
-                factors = at(b, group * b_steps[0] + k * b_steps[1] + n_start * b_steps[2])
-                sums = at(c, group * c_steps[0] + n_start + part * apart)
-                operands = at(a, group * a_steps[0]), rows, columns, factors, b_steps[1], b_steps[2], sums, places
-                add = 1 if k > k_start or starts_at_bias else 0
-                call(block, operands + (tall, deep, n_stop - n_start, add, plan[22]))  # noqa: RUF005
+    groups: Int = 1
+    rows: Int = 1
+    columns: Int = 1
+    depth: Int = 1
 
 
-@functools.lru_cache(1024)
-def _plan(
-    shape: Shape, strides: Shape, c_shape: Shape, channelwise: bool, threads: int, count: int = 1
-) -> tuple[int, int, np.ndarray, Any]:
-    """Into how many parts to cut a contraction and along what, its plan, and code that the plan names.
+@kernel
+def _contract(a: View, b: View, c: View, bias: Any, packed: View, cuts: _Cuts, *, width: int, mode: str) -> None:
+    """`contract` has the shapes. The last axis of `a` is there so that its steps make no new kernel."""
+    is_transposed, height, own = mode == "transposed", math.prod(c.shape[3:6]), _Cuts(*unravel(PART, cuts))
+    depth, columns = b.shape[:1:-1] if is_transposed else b.shape[2:]
+    top, bottom = share(height, own.rows, cuts.rows)
+    left, right = (smaller(n * width, columns) for n in share(blocks(columns, width), own.columns, cuts.columns))
+    front, back = share(depth, own.depth, cuts.depth)
+    panels, zeros = packed[PART], _zeros(width)
+    tables = rows, offsets, places = [View.on_stack(n, "i64") for n in (_BLOCK_ROWS, _MOST_DEPTH, _BLOCK_ROWS)]
+    panel = _multiply_channelwise if mode == "channelwise" else multiply_panel
 
-    `strides` are those of a, b and c. The plan is for `count` products alike.
+    for group in loop(*share(c.shape[1] * c.shape[2], own.groups, cuts.groups)):
+        g = tuple(unravel(group, c.shape[1:3]))
+        for k in loop(front, back, panels.shape[1]):
+            deep = smaller(panels.shape[1], back - k)
+            _fill_offsets(offsets, k, deep, a.shape[5:8], a.steps[5:8])
+            for n0 in loop(left, right, panels.shape[0] * width):
+                n1 = smaller(n0 + panels.shape[0] * width, right)
+                block = b[g][n0:n1, k : k + deep] if is_transposed else b[g][k : k + deep, n0:n1]
+                _pack(block, panels, width=width, is_transposed=is_transposed)
+                for m in loop(top, bottom, _BLOCK_ROWS):
+                    tall = smaller(_BLOCK_ROWS, bottom - m)
+                    _fill_offsets(rows, m, tall, a.shape[2:5], a.steps[2:5])
+                    _fill_offsets(places, m, tall, c.shape[3:6], c.steps[3:6])
+                    for n in vectors(n0, n1, width):
+                        source = a[g].seen_as([0, 0], [1, 1], n.start if mode == "channelwise" else 0)
+                        target = c[(own.depth, *g)].seen_as([0, n1 - n.start], [1, 1], n.start)
+                        first = zeros if bias is None else bias[n.start :]
+                        start, strip = _start(k > front, target, first), panels[(n.start - n0) // width, :deep]
+                        panel(source, strip, target, start, tuple(tables), tall, width=width, is_whole=n.count is None)
+
+
+@kernel
+def _add_shares(shares: View, c: View) -> None:
+    for row in shared(*c.shape[:5]):
+        for n in vectors(c.shape[5]):
+            total = Variable(constant(0))
+            for part in loop(shares.shape[0]):
+                total += shares[(part, *row, n)]
+            c[(*row, n)] = total
+
+
+def contract(a: Planned, b: Planned, c: Planned, bias: Planned | None = None, is_channelwise: bool = False) -> None:
+    """c[g, m, n] = bias[n] + sum over k of a[g, m, k] * b[g, k, n].
+
+    g stands for two axes, and m for three. k is three axes of `a`, and one of b. `a` may have any steps; b needs a step
+    of 1 along k or n, and c along n. If `is_channelwise`, column n reads `a` n places further on in memory.
     """
-    height, depth, width = math.prod(shape[1:4]), math.prod(shape[4:]), c_shape[4]
-    parts = parts_for(shape[0] * height * depth * max(width, LANES) // 32, most=min(threads, max(height, depth)))
-    steps, split = [stride // 4 for stride in strides], _BY_ROWS
-    if parts > 1 and depth > 4 * max(height, width):  # a weight gradient: each part sums its own samples
-        steps[10:], split = [math.prod(c_shape[axis + 1 :]) for axis in range(5)], _BY_DEPTH
-    elif width >= max(height if steps[9] != 1 else 4 * height, parts * _WIDEST) and not channelwise:
-        split = _BY_COLUMNS  # otherwise every part would pack all of b, which costs most when b is transposed
-    is_plain = (height, depth) == (shape[3], shape[6]) and not channelwise and width >= PANEL_WIDTH
-    is_worth_fitting = is_plain and count * height * depth * width >= _WORTH_FITTING
-    fitted, code = for_panel(steps[3], steps[6], steps[13]) if is_worth_fitting else (0, None)
-    return parts, split, np.array([*shape, *steps, fitted]), code
-
-
-def contract(a: np.ndarray, b: np.ndarray, c: np.ndarray, *, channelwise: bool = False, bias: Any = None) -> None:
-    """c[g, m0, m1, m2, n] = sum over k of a[g, m0, m1, m2, k0, k1, k2] * b[g, k, n], with k = (k0, k1, k2) flattened.
-
-    `a` may have any strides. b needs unit stride along k or n, and c along n. If `channelwise`, column n reads `a`
-    n places further on in memory. With one group, a row-major `bias[n]` may be added.
-    """
-    parts, split, plan, _code = _plan(
-        a.shape, a.strides + b.strides + c.strides, c.shape, channelwise, get_num_threads()
-    )
-    block = (_channelwise_block if channelwise else multiply_block).address
-    if split == _BY_DEPTH:
-        shares = empty(parts, *c.shape)
-        run(_contract, parts, block, a, b, shares, plan, c.shape[4], split, c.size, bias, bias is not None)
-        shares.sum(0, out=c)
+    groups, height, (depth, columns) = math.prod(c.shape[:2]), math.prod(c.shape[2:5]), b.shape[2:]
+    width = LANES if is_channelwise else panel_width(columns)
+    is_transposed = b.place.steps[3] != 1 and columns > 1
+    parts = parts_for(groups * height * depth * max(columns, LANES) // 16)
+    if groups % parts == 0 or groups >= 4 * parts:
+        cuts = _Cuts(groups=parts)
+    elif depth > 2 * max(height, columns) and bias is None:  # a weight's gradient: each part sums its own samples
+        cuts = _Cuts(depth=(parts := min(parts, depth)))
+    elif columns >= max(height, parts * width):  # otherwise every part would pack all of b
+        cuts = _Cuts(columns=parts)
     else:
-        run(_contract, parts, block, a, b, c, plan, c.shape[4], split, 0, bias, bias is not None)
+        cuts = _Cuts(rows=(parts := min(parts, height)))
 
-
-def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-    """(M, K) @ (K, N) + (N,)"""
-    if 4 not in b.strides:
-        b = np.array(b, order="C")
-    c = empty(len(a), b.shape[1])
-    contract(a[None, None, None, :, None, None], b[None], c[None, None, None], bias=bias)
-    return c
-
-
-@Loop
-def _contract_each(
-    part: int, parts: int, loop: int, block: int, a: Floats, b: Floats, c: Floats, plan: Ints, width: int, batch: Ints
-) -> None:
-    """`batch` has two lengths, and then the two steps of each of a, b and c."""
-    start, stop = share_of(batch[0] * batch[1], part, parts)
-    for matrix in range(start, stop):
-        i, j = matrix // batch[1], matrix % batch[1]
-        own_a, own_b = at(a, i * batch[2] + j * batch[3]), at(b, i * batch[4] + j * batch[5])
-        call(loop, (0, 1, block, own_a, own_b, at(c, i * batch[6] + j * batch[7]), plan, width, 0, 0, c, 0))
-
-
-@functools.lru_cache(256)
-def _batched_plan(a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape) -> tuple[Any, ...]:
-    (height, depth), width = a_shape[-2:], b_shape[-1]
-    leading = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
-    two = (1, *leading)[-2:]
-    steps = [
-        [0, 0, *(stride // 4 * (n > 1) for n, stride in zip(shape[:-2], strides, strict=False))][-2:]
-        for shape, strides in ((a_shape, a_strides), (b_shape, b_strides))
-    ]
-    strides = (0, 0, 0, a_strides[-2], 0, 0, a_strides[-1], 0, *b_strides[-2:], 0, 0, 0, 4 * width, 4)
-    *_, plan, code = _plan((1, 1, 1, height, 1, 1, depth), strides, (1, 1, 1, height, width), False, 1, math.prod(two))
-    batch = np.array([*two, *steps[0], *steps[1], two[1] * height * width, height * width])
-    return (*leading, height, width), plan, batch, code
-
-
-def batched_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """(..., M, K) @ (..., K, N), with one or two leading axes. The threads share out whole matrices."""
-    b = b if 4 in b.strides[-2:] else np.array(b, order="C")
-    shape, plan, batch, _code = _batched_plan(a.shape, a.strides, b.shape, b.strides)
-    c = empty(*shape)
-    parts = parts_for(c.size * a.shape[-1] // 32, most=math.prod(shape[:-2]))
-    run(_contract_each, parts, _contract.address, multiply_block.address, a, b, c, plan, shape[-1], batch)
-    return c
+    own_depth = blocks(depth, cuts.depth)
+    most_depth = _MOST_DEPTH // 2 if a.place.steps[-1] > LANES else _MOST_DEPTH
+    deep = blocks(blocks(own_depth, blocks(own_depth, most_depth)), SQUARE) * SQUARE
+    packed = scratch(parts, min(blocks(columns, width), _MOST_PACKED // (deep * width)), deep, width)
+    shares = scratch(cuts.depth, *c.shape) if cuts.depth > 1 else c[None]
+    mode = "channelwise" if is_channelwise else "transposed" if is_transposed else "plain"
+    b = b.transpose(0, 1, 3, 2) if is_transposed else b
+    launch(_contract, parts, a[(slice(None),) * 8 + (None,)], b, shares, bias, packed, cuts, width=width, mode=mode)
+    if cuts.depth > 1:
+        launch(_add_shares, parts_for(shares.size), shares, c)

@@ -1,285 +1,288 @@
-"""From a loop nest to LLVM assembly.
-
-Each becomes `kernel(part, parts, arrays, words)`. `arrays` holds addresses. `words` holds the outermost loop's length,
-so that one kernel serves every batch size. For each buffer it then holds its array, its offset and a thread's share.
-"""
+"""From a loop nest to a kernel. Lengths, strides and most numbers are its arguments, so that one serves many shapes."""
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from minidl.fast.compiler.nests import C_FUNCTIONS, Buffer, Position, Result, Step
+import numpy as np
+
+from minidl.fast.compiler.nests import C_FUNCTIONS, Buffer, Nest, Position, Result, Step
 from minidl.fast.cpu import vector_math
-from minidl.fast.cpu.arranging import Job
-from minidl.fast.cpu.assembly import TYPES, Function, Vector
-from minidl.fast.cpu.vectors import HAS_AVX512, LANES
+from minidl.fast.cpu.arranging import Job, arranged
+from minidl.fast.cpu.kernels import kernel
+from minidl.fast.cpu.language import PART, Lanes, View, blocks, loop, shared, vectors
+from minidl.fast.cpu.machine_code import REGISTER_LANES
+from minidl.fast.cpu.planned import Planned, empty, scratch
+from minidl.fast.cpu.team import launch
+from minidl.fast.cpu.values import ELEMENTS, LANES, Function, Int, Value, Variable, constant, smaller, where
 
+DTYPES = frozenset(ELEMENTS) - {np.dtype(np.int64)}
 _LONGEST_RUN = 64  # terms that a lane adds up in a register, before they go to the thread's share
 _TILE = 2048  # values of one array that a tile should span, so that it stays in the first cache
 _AHEAD = 2048  # values; the processor's own prefetching falls behind a loop with several streams
-_BEYOND_THE_CACHE = 2**17  # values
 _STARTS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
-_OPERATIONS: dict[str, Callable[..., Vector]] = {
+_WRITTEN_IN = (0, 1, -1, 2, 4, 0.5, math.inf, -math.inf)  # LLVM has shortcuts for these numbers
+_OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
     "negative": operator.neg,
+    "absolute": abs,
     "less": operator.lt,
     "less_equal": operator.le,
-    "equal": Vector.equals,
-    "not_equal": Vector.differs,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
-    "where": Vector.choose,
+    "where": where,
 }
-_INTRINSICS = {"sqrt": "sqrt", "absolute": "fabs", "floor": "floor", "ceil": "ceil", "rint": "rint"}
 
 
-def assembly(job: Job) -> str:
-    writer = _Writer(job)
-    (writer.write_tiles if job.parts else writer.write_helper)()
-    return writer.module("i64 %part, i64 %parts, i64* %arrays, i64* %words")
+class Loops:
+    """Call it with an array for each of `given`, to get one for each of `made`."""
+
+    def __init__(self, nests: Sequence[Nest], given: Sequence[Buffer], made: Sequence[Buffer]) -> None:
+        self.nests, self.given, self.made = nests, given, made
+
+    def __call__(self, arrays: Sequence[Planned], resize: Callable[[int], int] = int) -> list[Planned]:
+        """`resize` gives the true value of each length, stride and size that the nests were made with."""
+        memory = dict(zip(self.given, arrays, strict=True))
+        for buffer in {buffer: None for nest in self.nests for buffer in nest.buffers() if buffer not in memory}:
+            memory[buffer] = empty(*map(resize, buffer.shape), dtype=buffer.dtype, order=buffer.order())
+        for nest in self.nests:
+            lengths = list(map(resize, nest.lengths))
+            run_nest(nest.with_loops(lengths, lambda p: Position(p.offset, tuple(map(resize, p.strides)))), memory)
+        return [memory[buffer] for buffer in self.made]
 
 
-class _Writer(Function):
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.nest = nest = job.nest
-        if job.parts and len(nest.lengths) == 1:
-            self.nest = nest = nest.with_loops((1, *nest.lengths), lambda p: Position(p.offset, (0, *p.strides)))
-        self.lengths: list[Any] = [self.word("%words", 0), *nest.lengths[1:]] if nest.lengths else []
-        if len(job.nest.lengths) == 1 and job.parts:
-            self.lengths[0] = 1
-        self.counters: list[Any] = [None] * len(nest.lengths)  # of the loops that are open
-        self.reductions = [result for result in nest.results if result.combine]
-        self.starts: dict[Buffer, str] = {}
-        for i, buffer in enumerate(nest.buffers()):
-            address = self.integer(
-                "add", self.word("%arrays", self.word("%words", 3 * i + 1)), self.word("%words", 3 * i + 2)
-            )
-            self.starts[buffer] = self.value(f"inttoptr i64 {address} to {_stored(buffer)}*")
-            for result in self.reductions if job.parts else ():
-                if result.buffer is buffer:
-                    self.open_share(result, self.word("%words", 3 * i + 3))
+def run_nest(nest: Nest, memory: Mapping[Buffer, Planned]) -> None:
+    arrays = dict(memory)
+    for job in arranged(nest):
+        arrays |= {b: scratch(*b.shape, dtype=b.dtype) for b in job.nest.buffers() if b not in arrays}
+        _launch(job, arrays)
 
-    def word(self, table: str, index: Any) -> str:
-        return self.value(f"load i64, i64* {self.value(f'getelementptr i64, i64* {table}, i64 {index}')}")
 
-    def open_share(self, result: Result, share: str) -> None:
-        """Go to this thread's part of a buffer of partial results, and clear it."""
-        element = _stored(result.buffer)
-        start = self.starts[result.buffer] = self.moved(
-            element, self.starts[result.buffer], self.integer("mul", "%part", share)
-        )
-        with self.loop(0, share, 16) as i:
-            self.put(self.constant([_STARTS[result.combine or ""]] * 16, element), self.moved(element, start, i), 1)
+class _Form(NamedTuple):
+    """All of a job that its code depends on. Its buffers, positions and constants are numbers of arguments."""
+
+    steps: tuple[Step, ...]
+    results: tuple[Result, ...]
+    are_dense: tuple[bool, ...]  # for each position, whether its last stride is 1
+    lanes: int  # 0 for a helper
+    is_whole: bool  # whether the last loop is whole vectors
+    is_narrow: bool
+
+
+def _launch(job: Job, arrays: dict[Buffer, Planned]) -> None:
+    nest, parts = job
+    if parts and len(nest.lengths) == 1:
+        nest = nest.with_loops((1, *nest.lengths), lambda p: Position(p.offset, (0, *p.strides)))
+    starts, positions, numbers = list[Planned](), dict[tuple[int, ...], int](), list[Any]()
+
+    def argument(arguments: list[Any], value: Any) -> int:
+        arguments.append(value)
+        return len(arguments) - 1
+
+    def numbered(access: Any) -> Any:
+        start = argument(starts, arrays[access.buffer].at((), (), access.position.offset))
+        return access._replace(buffer=start, position=positions.setdefault(access.position.strides, len(positions)))
+
+    steps = []
+    for step in nest.steps:
+        if step.name == "constant":
+            number = float(step.constant)
+            step = step._replace(constant=repr(number) if number in _WRITTEN_IN else argument(numbers, number))
+        elif step.name == "load":
+            guards = [
+                (positions.setdefault(p.strides, len(positions)), argument(numbers, (p.offset, length)))
+                for p, length in step.guards
+            ]
+            step = numbered(step)._replace(guards=tuple(guards))
+        steps.append(step)
+    results = tuple(map(numbered, nest.results))
+    shares = tuple(r.buffer.shape[0] // parts for r in nest.results if r.combine and parts)
+
+    width = nest.lengths[-1] if nest.lengths else 1
+    # One exp is a long chain of steps that wait for each other. Two registers side by side fill those waits.
+    is_chained = REGISTER_LANES == LANES and width >= 2 * LANES and any(step.name in C_FUNCTIONS for step in steps)
+    lanes = 2 * LANES if is_chained else LANES if parts else 0
+    are_dense = tuple(strides[-1:] == (1,) for strides in positions)
+    form = _Form(tuple(steps), results, are_dense, lanes, not parts or width % lanes == 0, width <= 2 * LANES)
+    tile_rows = max(min(_TILE // width, _LONGEST_RUN), 1 if width > _TILE else 8)
+    strides = tuple(tuple(stride or None for stride in each) for each in positions)
+    launch(_nest, parts or 1, nest.lengths, tile_rows, strides, tuple(starts), tuple(numbers), shares, form=form)
+
+
+@kernel
+def _nest(lengths: Any, tile_rows: Int, strides: Any, starts: Any, numbers: Any, shares: Any, *, form: _Form) -> None:
+    Function.current.flags = ""  # the backward pass computes values again, and must get the same bits
+    writer = _Writer(form, len(lengths), strides, starts, numbers)
+    if form.lanes:
+        writer.open_shares(shares)
+        writer.write_tiles(lengths, tile_rows)
+    else:
+        writer.write_helper(lengths)
+
+
+class _Writer:
+    def __init__(self, form: _Form, depth: int, strides: Any, starts: Any, numbers: Any) -> None:
+        self.form, self.starts, self.numbers = form, list(starts), numbers
+        self.strides = [[*each[:-1], 1] if dense else each for each, dense in zip(strides, form.are_dense, strict=True)]
+        self.counters: list[Any] = [None] * depth  # of the loops that are open
+        self.reductions = [result for result in form.results if result.combine]
+        self.stores = [result for result in form.results if not result.combine]
+
+    def open_shares(self, shares: Sequence[Value]) -> None:
+        """Go to this thread's part of each buffer of partial results, and clear it."""
+        for result, size in zip(self.reductions, shares, strict=True):
+            share = self.starts[result.buffer].seen_as([size], [1], PART * size)
+            self.starts[result.buffer] = share
+            for i in vectors(size, is_whole=True):
+                share[i] = _STARTS[result.combine or ""]
+
+    def moves(self, access: Any, loop: int) -> bool:
+        return self.strides[access.position][loop] is not None
 
     # The loops
 
-    def write_helper(self) -> None:
-        kept = sum(map(bool, self.nest.results[0].position.strides))
-        with ExitStack() as loops:
-            for loop in range(kept):
-                loops.enter_context(self.counting(loop, 0, self.lengths[loop]))
-            totals = self.cleared(1)
-            with ExitStack() as inner:
-                for loop in range(kept, len(self.lengths)):
-                    inner.enter_context(self.counting(loop, 0, self.lengths[loop], carried=totals))
-                self.write_body(1, totals)
+    def write_helper(self, lengths: Sequence[Value], depth: int = 0, totals: Any = None) -> None:
+        """Scalar loops, of which the last ones combine."""
+        if totals is None and (depth == len(lengths) or not self.moves(self.form.results[0], depth)):
+            totals = self.cleared(self.reductions, 0)
+            self.write_helper(lengths, depth, totals)
             for result, total in zip(self.reductions, totals, strict=True):
-                self.store(total.to(TYPES[result.buffer.dtype]), result)
+                self.place(result)[0] = total
+        elif depth == len(lengths):
+            self.write_body(self.evaluate({}, 0), self.stores, self.reductions, totals, None)
+        else:
+            for self.counters[depth] in loop(lengths[depth]):
+                self.write_helper(lengths, depth + 1, totals)
+            self.counters[depth] = None
 
-    def write_tiles(self) -> None:
+    def write_tiles(self, lengths: Sequence[Value], tile_rows: Int) -> None:
         """The threads share out tiles. A tile is a block of the last two loops: some rows, each of some vectors."""
-        rows, columns = len(self.lengths) - 2, len(self.lengths) - 1
-        width = self.nest.lengths[columns]
-        # One exp is a long chain of steps that wait for each other. Two registers side by side fill those waits.
-        is_chained = HAS_AVX512 and any(step.name in C_FUNCTIONS for step in self.nest.steps)
-        vector = 2 * LANES if is_chained and width >= 2 * LANES else LANES
-        sizes = [1] * rows + [max(min(_TILE // width, _LONGEST_RUN), 1 if width > _TILE else 8), _LONGEST_RUN * vector]
-        counts = [
-            self.integer("sdiv", self.integer("add", n, size - 1), size)
-            for n, size in zip(self.lengths[:1], sizes, strict=False)
-        ]
-        counts += [-(-n // size) for n, size in zip(self.lengths[1:], sizes[1:], strict=True)]
-        total = self.integer("mul", counts[0], math.prod(counts[1:]))
-        first, last = (
-            self.integer("sdiv", self.integer("mul", total, self.integer("add", "%part", i)), "%parts") for i in (0, 1)
-        )
-        with self.loop(first, last) as tile:
-            spans = []
-            for loop, size in enumerate(sizes):
-                place = self.integer("udiv", tile, math.prod(counts[loop + 1 :]))
-                start = self.integer("mul", self.integer("urem", place, counts[loop]) if loop else place, size)
-                start = 0 if loop and counts[loop] == 1 else start
-                spans.append((start, self.integer("min", self.integer("add", start, size), self.lengths[loop])))
-            self.counters[:rows] = [start for start, _ in spans[:rows]]
-            (left, right), whole = spans[columns], width // vector * vector
-            pieces: list[Any] = [(left, self.integer("min", right, whole), vector)] * bool(whole)
-            pieces += [(whole, right, width - whole)] * (width > whole)  # it runs only in a row's last tile
+        *outer, height, width = lengths
+        known, tile_width = self.evaluate({}, self.form.lanes), _LONGEST_RUN * self.form.lanes
+        # Sums stay in registers along the innermost loop, so that should be one that they run along.
+        down = [r for r in self.reductions if self.moves(r, -1) and not self.moves(r, -2)]
+        across = [r for r in self.reductions if r not in down]
+        are_stores_down = bool(down) or (self.form.is_narrow and not across)
+        for *self.counters[:-2], row, column in shared(*outer, blocks(height, tile_rows), blocks(width, tile_width)):
+            rows = row * tile_rows, smaller((row + 1) * tile_rows, height)
+            columns = column * tile_width, smaller((column + 1) * tile_width, width)
+            if across or not are_stores_down:
+                self.sweep_across(known, rows, columns, [] if are_stores_down else self.stores, across)
+            if are_stores_down:
+                self.sweep_down(known, rows, columns, self.stores, down)
 
-            # Sums stay in registers along the innermost loop, so that should be one that they run along.
-            strides = [result.position.strides for result in self.reductions]
-            if any(s[columns] and not s[rows] for s in strides) and not any(
-                s[rows] and not s[columns] for s in strides
-            ):
-                for start, stop, lanes in pieces:
-                    with self.counting(columns, start, stop, lanes):
-                        self.write_innermost(rows, *spans[rows], 1, lanes)
-            else:
-                with self.counting(rows, *spans[rows]):
-                    for start, stop, lanes in pieces:
-                        self.write_innermost(columns, start, stop, lanes, lanes)
+    def sweep_across(self, known: Any, rows: Any, columns: Any, stores: Any, reductions: list[Result]) -> None:
+        size = self.form.lanes
+        along, others = ([r for r in reductions if self.moves(r, -1) == moves] for moves in (False, True))
+        for self.counters[-2] in loop(*rows):
+            for_row, totals = self.evaluate(known, size), self.cleared(along, size)
+            for lanes in vectors(*columns, size, self.form.is_whole):
+                self.counters[-1] = lanes.start
+                values = self.evaluate(for_row, size, lanes)
+                self.write_body(values, stores, along, totals, lanes)
+                for result in others:
+                    self.add_to_share(result, values[result.step], lanes._replace(start=0))
+            self.counters[-1] = None
+            for result, total in zip(along, totals, strict=True):
+                self.add_to_share(result, total.fold(lambda a, b, result=result: _combined(result, a, b)), 0)
+        self.counters[-2] = None
 
-    @contextmanager
-    def counting(self, loop: int, start: Any, stop: Any, step: int = 1, carried: Any = None) -> Iterator[None]:
-        with self.loop(start, stop, step, carried) as self.counters[loop]:
-            yield
-        self.counters[loop] = None
+    def sweep_down(self, known: Any, rows: Any, columns: Any, stores: Any, reductions: list[Result]) -> None:
+        size = self.form.lanes
+        for lanes in vectors(*columns, size, self.form.is_whole):
+            self.counters[-1] = lanes.start
+            for_column, totals = self.evaluate(known, size, lanes), self.cleared(reductions, size)
+            for self.counters[-2] in loop(*rows):
+                self.write_body(self.evaluate(for_column, size, lanes), stores, reductions, totals, lanes)
+            self.counters[-2] = None
+            for result, total in zip(reductions, totals, strict=True):
+                self.add_to_share(result, total, lanes._replace(start=0))
+        self.counters[-1] = None
 
-    def write_innermost(self, loop: int, start: Any, stop: Any, step: int, lanes: int) -> None:
-        self.evaluate(lanes)  # what does not depend on this loop is computed before it
-        totals = self.cleared(lanes)
-        with self.counting(loop, start, stop, step, totals):
-            self.write_body(lanes, totals)
-            for i, result in enumerate(self.reductions):
-                if result.position.strides[loop]:
-                    self.add_to_share(totals[i], result)
-                    totals[i] = self.cleared(lanes)[i]
-        for result, total in zip(self.reductions, totals, strict=True):
-            if not result.position.strides[loop]:
-                self.add_to_share(total, result)
-
-    def cleared(self, lanes: int) -> list[Vector]:
-        types = [TYPES[self.nest.steps[result.step].dtype] for result in self.reductions]
+    def cleared(self, reductions: Sequence[Result], size: int) -> list[Variable]:
+        elements = [ELEMENTS[self.form.steps[result.step].dtype] for result in reductions]
         return [
-            self.constant([_STARTS[r.combine or ""]] * lanes, t) for r, t in zip(self.reductions, types, strict=True)
+            Variable(constant(_STARTS[r.combine or ""], e, size)) for r, e in zip(reductions, elements, strict=True)
         ]
 
-    def write_body(self, lanes: int, totals: list[Vector]) -> None:
-        values = self.evaluate(lanes)
-        for result in self.nest.results:
-            if not result.combine:
-                self.store(values[result.step], result)
-        totals[:] = [_combined(r, total, values[r.step]) for r, total in zip(self.reductions, totals, strict=True)]
+    def write_body(self, values: Any, stores: Any, reductions: Any, totals: Any, lanes: Lanes | None) -> None:
+        for result in stores:
+            self.place(result, lanes)[lanes._replace(start=0) if lanes else 0] = values[result.step]
+        for result, total in zip(reductions, totals, strict=True):
+            value = lanes.elsewhere(values[result.step], _STARTS[result.combine]) if lanes else values[result.step]
+            total.set(_combined(result, total, value))
 
-    def add_to_share(self, total: Vector, result: Result) -> None:
-        while not result.position.strides[-1] and total.lanes > 1:  # the lanes belong to one result
-            pieces = 2 if total.lanes % 2 == 0 else total.lanes
-            total, *others = (total.shuffled(range(i, total.lanes, pieces)) for i in range(pieces))
-            for other in others:
-                total = _combined(result, total, other)
-        with self.forgotten():
-            earlier = self.load(
-                Step("load", result.buffer.dtype, (), None, result.buffer, result.position), total.lanes
-            )
-            self.store(_combined(result, earlier, total.to(earlier.element)), result)
+    def add_to_share(self, result: Result, total: Value, where: Any) -> None:
+        share = self.place(result)
+        share[where] = _combined(result, share[where], total.to(share.element))
 
     # The steps
 
-    def evaluate(self, lanes: int) -> list[Any]:
-        """Each step's vector, or None if it depends on a loop that is not open."""
-        values: list[Any] = []
-        for step in self.nest.steps:
-            operands = [values[i] for i in step.operands]
-            positions = [step.position, *(position for position, _ in step.guards)] if step.buffer else []
-            if None in operands or any(
-                s and c is None for p in positions for s, c in zip(p.strides, self.counters, strict=True)
-            ):
-                values.append(None)
-            elif step.name == "load":
-                values.append(self.load(step, lanes))
+    def evaluate(self, known: dict[int, Value], size: int, lanes: Lanes | None = None) -> dict[int, Value]:
+        """`known`, and every other step that depends only on loops that are open."""
+        values = dict(known)
+        for i, step in enumerate(self.form.steps):
+            if i in values or not all(operand in values for operand in step.operands):
+                continue
+            operands, element = [values[operand] for operand in step.operands], ELEMENTS[step.dtype]
+            if step.name == "load":
+                positions = [step.position, *(position for position, _ in step.guards)]
+                pairs = [pair for p in positions for pair in zip(self.strides[p], self.counters, strict=True)]
+                if all(stride is None or counter is not None for stride, counter in pairs):
+                    values[i] = self.load(step, size, lanes)
+            elif step.name == "constant" and isinstance(step.constant, str):
+                values[i] = constant(float(step.constant), element, size)
             elif step.name == "constant":
-                values.append(self.constant([step.constant] * lanes, TYPES[step.dtype]))
+                values[i] = self.numbers[step.constant].to(element).repeated(size)
             elif step.name == "cast":
-                values.append(operands[0].to(TYPES[step.dtype]))
+                values[i] = operands[0].to(element)
             elif step.name in _OPERATIONS:
-                values.append(_OPERATIONS[step.name](*operands))
-            elif step.name in _INTRINSICS:
-                values.append(operands[0].intrinsic(_INTRINSICS[step.name]))
+                values[i] = _OPERATIONS[step.name](*operands)
+            elif step.name in C_FUNCTIONS:
+                values[i] = vector_math.function(step.name, *operands)
             else:
-                values.append(vector_math.function(step.name, *operands))
+                values[i] = operands[0].intrinsic(step.name)
         return values
 
-    # Memory
+    def index(self, position: int) -> Int:
+        pairs = zip(self.counters, self.strides[position], strict=True)
+        return sum(counter * stride for counter, stride in pairs if stride is not None)
 
-    def index(self, strides: Sequence[int]) -> Any:
-        total: Any = 0
-        for counter, stride in zip(self.counters, strides, strict=True):
-            total = self.integer("add", total, self.integer("mul", counter, stride)) if stride else total
-        return total
+    def place(self, access: Any, lanes: Lanes | None = None) -> View:
+        """The elements of a load or result, from the present ones on along the last loop."""
+        strides = self.strides[access.position]
+        last = strides[-1] if strides and strides[-1] is not None else 0
+        view = self.starts[access.buffer].seen_as([0], [last], self.index(access.position))
+        is_stream = sum(stride is None for stride in strides) <= (len(strides) == 2 and strides[0] is None)
+        if lanes and lanes.count is None and is_stream and self.form.are_dense[access.position]:
+            for line in range(0, lanes.size, LANES):
+                view.prefetch(_AHEAD + line)
+        return view
 
-    def pointer(self, buffer: Buffer, position: Position) -> str:
-        element = _stored(buffer)
-        return self.moved(
-            element, self.moved(element, self.starts[buffer], self.index(position.strides)), position.offset
-        )
-
-    def fetch_ahead(self, buffer: Buffer, position: Position, lanes: int) -> None:
-        if lanes > 1 and position.strides[-1] == 1 and math.prod(buffer.shape) >= _BEYOND_THE_CACHE:
-            element = _stored(buffer)
-            for line in range(lanes // LANES):
-                self.prefetch(element, self.moved(element, self.pointer(buffer, position), _AHEAD + line * LANES))
-
-    def load(self, step: Step, lanes: int) -> Vector:
-        self.fetch_ahead(step.buffer, step.position, lanes)
-        element, pointer = _stored(step.buffer), self.pointer(step.buffer, step.position)
-        zeros, stride = self.constant([0] * lanes, element), step.position.strides[-1] if lanes > 1 else 1
-        mask, whole = self.constant([1] * lanes, "i1"), f"bitcast {element}* {pointer} to {zeros.type}*"
-        for position, length in step.guards:
-            first = self.repeated(self.value(f"trunc i64 {self.index(position.strides)} to i32"), "i32", lanes)
-            mask &= (
-                first + self.constant([position.offset + i * position.strides[-1] for i in range(lanes)], "i32")
-                < length
+    def load(self, step: Step, size: int, lanes: Lanes | None) -> Value:
+        view = self.place(step, lanes)
+        if not step.guards:
+            return view[lanes._replace(start=0)] if lanes and self.moves(step, -1) else view[0].repeated(size)
+        mask = lanes.mask() if lanes else constant(True, "i1", size)
+        for position, number in step.guards:
+            (offset, length), last = self.numbers[number], self.strides[position][-1]
+            steps = (
+                0 if last is None else Lanes(0, None, size).numbers() * (last if type(last) is int else last.to("i32"))
             )
-        if stride == 0 and not step.guards:
-            value = self.read_repeated(element, pointer, lanes)
-        elif stride == 1 and not step.guards:
-            value = self.read(element, pointer, lanes)
-        elif stride == 1:
-            value = zeros.new(self.masked("load", zeros, [f"{zeros.type}* {self.value(whole)}", "i32 1", mask, zeros]))
-        else:
-            value = zeros.new(
-                self.masked("gather", zeros, [self.pointers(pointer, zeros, stride), "i32 1", mask, zeros])
-            )
-        return value.differs(0) if element == "i8" else value
-
-    def store(self, value: Vector, result: Result) -> None:
-        self.fetch_ahead(result.buffer, result.position, value.lanes)
-        value = value.converted("zext", "i8") if value.element == "i1" else value
-        self.put(
-            value, self.pointer(result.buffer, result.position), result.position.strides[-1] if value.lanes > 1 else 1
-        )
-
-    def put(self, value: Vector, pointer: str, stride: int) -> None:
-        if stride == 1:
-            self.write(value, pointer)
-        else:
-            mask = self.constant([1] * value.lanes, "i1")
-            self.lines.append(
-                self.masked("scatter", value, [value, self.pointers(pointer, value, stride), "i32 1", mask])
-            )
-
-    def pointers(self, first: str, like: Vector, stride: int) -> Vector:
-        distances = self.constant([i * stride for i in range(like.lanes)], "i64")
-        return like.new(f"getelementptr {like.element}, {like.element}* {first}, {distances}", f"{like.element}*")
-
-    def masked(self, action: str, like: Vector, arguments: list[Any]) -> str:
-        suffix = f"v{like.lanes}{ {'float': 'f32', 'double': 'f64'}.get(like.element, like.element) }"
-        name = f"llvm.masked.{action}.{suffix}.{'' if action == 'load' else f'v{like.lanes}'}p0"
-        return self.call("void" if action == "scatter" else like.type, name, list(map(str, arguments)))
+            inside = (offset + self.index(position)).to("i32") + steps
+            mask &= (inside >= 0) & (inside < length.to("i32"))
+        return view.load(size, view.steps[0], mask)
 
 
-def _stored(buffer: Buffer) -> str:
-    return "i8" if buffer.dtype == bool else TYPES[buffer.dtype]
-
-
-def _combined(result: Result, total: Vector, value: Vector) -> Vector:
+def _combined(result: Result, total: Value, value: Value) -> Value:
     if result.combine == "sum":
         return total + value
     wins = value > total if result.combine == "max" else value < total
-    return (wins | value.differs(value)).choose(value, total)
+    return where(wins | (value != value), value, total)

@@ -1,140 +1,112 @@
-"""Moving between row-major and channels-last memory. Behind an (N, C, H, W) shape, kernels keep (N, H, W, C)."""
+"""Copying between layouts. Behind an (N, C, H, W) shape, kernels keep (N, H, W, C)."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-import math
+from minidl.fast.compiler.nests import Buffer, Nest, Position, Result, Step
+from minidl.fast.cpu.generator import run_nest
+from minidl.fast.cpu.kernels import kernel
+from minidl.fast.cpu.language import Lanes, View, blocks, loop, shared, vectors, when
+from minidl.fast.cpu.planned import Planned, empty
+from minidl.fast.cpu.team import launch, parts_for
+from minidl.fast.cpu.values import smaller, transposed
+from minidl.tensor.dtypes import float32
 
-import numpy as np
-
-from minidl.backend.seam import fast
-from minidl.fast.cpu.buffers import empty
-from minidl.fast.cpu.compiler import Floats, Ints, Loop, helper
-from minidl.fast.cpu.team import parts_for, run, share_of
-from minidl.fast.cpu.vectors import LANES, at, interleave, load, splat, stack_floats, store
-
-FLOAT32 = np.dtype(np.float32)
-_BLOCK = LANES * LANES
-_WORTH_A_LOOP = 8192  # values; NumPy copies fewer in the time that it takes to start one
+SQUARE = 8  # the side of the blocks that are transposed in registers
 
 
-def are_float32(*arrays: np.ndarray | None) -> bool:
-    """Whether loops can read all of these that are given. Unaligned or empty arrays are left to the reference."""
-    return not [x for x in arrays if x is not None and not (x.dtype == FLOAT32 and x.size and x.flags.aligned)]
+def _elementwise(y: Planned, steps: Sequence[Step], operands: dict[Buffer, Planned]) -> Nest:
+    """The nest that stores the last step in y, with its loops in y's order."""
+    operands[target := Buffer(y.shape, y.dtype, y.place.steps)] = y
+    nest = Nest(y.shape, tuple(steps), (Result(len(steps) - 1, target, Position(0, y.place.steps)),))
+    return nest.picking([axis for axis in y.place.order() if y.shape[axis] > 1]).merged()
 
 
-@helper
-def transpose_block(source: Floats, source_step: int, rows: int, columns: int, target: Floats, step: int) -> None:
-    """Transpose up to 16 x 16 values. The steps lead from one row to the next."""
-    block, spare = stack_floats(_BLOCK), stack_floats(_BLOCK)
-    for i in range(LANES):
-        store(block, i * LANES, LANES, load(source, i * source_step, columns) if i < rows else splat(0))
-    for _ in range(4):  # four perfect shuffles transpose 2^4 x 2^4
-        for i in range(LANES // 2):
-            low, high = interleave(load(block, i * LANES, LANES), load(block, i * LANES + _BLOCK // 2, LANES))
-            store(spare, 2 * i * LANES, LANES, low)
-            store(spare, (2 * i + 1) * LANES, LANES, high)
-        block, spare = spare, block
-    for j in range(min(columns, LANES)):
-        store(target, j * step, rows, load(block, j * LANES, LANES))
+def _load(x: Planned, operands: dict[Buffer, Planned]) -> Step:
+    operands[source := Buffer(x.shape, x.dtype, x.place.steps)] = x
+    return Step("load", x.dtype, buffer=source, position=Position(0, x.place.steps))
 
 
-@Loop
-def _transpose(part: int, parts: int, source: Floats, target: Floats, count: int, rows: int, columns: int) -> None:
-    bands = (columns + LANES - 1) // LANES
-    start, stop = share_of(count * bands, part, parts)
-    for band in range(start, stop):
-        matrix, j = band // bands * rows * columns, band % bands * LANES
-        for i in range(0, rows, LANES):
-            block, place = at(source, matrix + i * columns + j), at(target, matrix + j * rows + i)
-            transpose_block(block, columns, rows - i, columns - j, place, rows)
+def clear(y: Planned) -> None:
+    """y[...] = 0"""
+    operands: dict[Buffer, Planned] = {}
+    run_nest(_elementwise(y, [Step("constant", y.dtype, constant=0)], operands), operands)
 
 
-@Loop
-def _copy(part: int, parts: int, source: Floats, target: Floats, size: int) -> None:
-    start, stop = share_of(size, part, parts)
-    for i in range(start, stop, LANES):
-        store(target, i, stop - i, load(source, i, stop - i))
+def add_into(y: Planned, a: Planned, b: Planned) -> None:
+    """y[...] = a + b, for arrays of one shape."""
+    operands: dict[Buffer, Planned] = {}
+    steps = [_load(a, operands), _load(b, operands), Step("add", y.dtype, (0, 1))]
+    run_nest(_elementwise(y, steps, operands), operands)
 
 
-@Loop
-def _copy_rows(part: int, parts: int, source: Floats, target: Floats, plan: Ints) -> None:
-    """`plan` has four lengths, and the first three steps of the source and of the target. Both last steps are 1."""
-    width, (start, stop) = plan[3], share_of(plan[0] * plan[1], part, parts)
-    for outer in range(start, stop):
-        i, j = outer // plan[1], outer % plan[1]
-        for k in range(plan[2]):
-            row, place = at(source, i * plan[4] + j * plan[5] + k * plan[6]), i * plan[7] + j * plan[8] + k * plan[9]
-            for n in range(0, width, LANES):
-                store(target, place + n, width - n, load(row, n, width - n))
-
-
-def copy_into(y: np.ndarray, x: np.ndarray) -> None:
+def copy_into(y: Planned, x: Planned) -> None:
     """y[...] = x, for arrays of one shape."""
-    if x.size < _WORTH_A_LOOP or not 2 <= x.ndim <= 4 or not x.strides[-1] == y.strides[-1] == 4:
-        y[...] = x
+    operands: dict[Buffer, Planned] = {}
+    nest = _elementwise(y, [_load(x, operands)], operands)
+    lengths, source, target = nest.lengths, nest.steps[0].position.strides, nest.results[0].position.strides
+    is_transposed = 2 <= len(lengths) <= 3 and 1 in source[:-1] and target[-1] == 1 and x.dtype == float32
+    if not is_transposed or min(lengths[-1], lengths[source.index(1)]) < 3:
+        run_nest(nest, operands)
         return
-    ones, zeros = (1,) * (4 - x.ndim), (0,) * (4 - x.ndim)
-    plan = np.array([*x.shape[:-1], *ones, x.shape[-1], *x.strides[:-1], *zeros, *y.strides[:-1], *zeros])
-    plan[4:] //= 4
-    run(_copy_rows, parts_for(x.size, x.size), x, y, plan)
+    order = [*(axis for axis in range(len(lengths) - 1) if axis != source.index(1)), source.index(1), -1]
+    x, y = x.at(lengths, source).transpose(order), y.at(lengths, target).transpose(order)
+    x, y = (x, y) if len(order) == 3 else (x[None], y[None])
+    launch(_transpose_each, parts_for(x.size), x.transpose(0, 2, 1), y)
 
 
-def _as_transposed_matrices(x: np.ndarray) -> tuple[int, int, int] | None:
-    """(count, rows, columns), if the memory of x is that many matrices and x reads each of them transposed."""
-    for first in range(min(2, x.ndim - 1)):
-        for middle in range(first + 1, x.ndim):
-            if x.transpose(*range(first), *range(middle, x.ndim), *range(first, middle)).flags.c_contiguous:
-                return math.prod(x.shape[:first]), math.prod(x.shape[middle:]), math.prod(x.shape[first:middle])
-    return None
+@kernel
+def transpose(x: View, y: View) -> None:
+    """y = x.T, for matrices whose rows are dense. The rows of y are written up to a multiple of SQUARE."""
+    height, width = x.shape
+    for i in loop(0, height, SQUARE):
+        rows = [x[smaller(i + row, height - 1)] for row in range(SQUARE)]
+        for j in vectors(width, size=SQUARE):
+            for column, values in enumerate(transposed([row[j] for row in rows])):
+                with when(j.count is None or column < j.count):
+                    y[j.start + column, Lanes(i, None, SQUARE)] = values
 
 
-def row_major_copy(x: np.ndarray) -> np.ndarray:
-    y = empty(*x.shape)
-    if x.size < _WORTH_A_LOOP:
-        y[...] = x
-    elif x.flags.c_contiguous:
-        run(_copy, parts_for(x.size, x.size), x, y, x.size)
-    elif (matrices := _as_transposed_matrices(x)) and min(matrices[1:]) > 2:
-        run(_transpose, parts_for(x.size, x.size), x, y, *matrices)
-    else:
-        copy_into(y, x)
+@kernel
+def _transpose_each(x: View, y: View) -> None:
+    (count, height, width), side = x.shape, 8 * SQUARE
+    block = View.on_stack(side * side).seen_as([side, side], [side, 1])
+    for matrix, i, j in shared(count, blocks(height, side), blocks(width, side)):
+        rows, columns = (
+            slice(i * side, smaller((i + 1) * side, height)),
+            slice(j * side, smaller((j + 1) * side, width)),
+        )
+        transpose(x[matrix, rows, columns], block)
+        target = y[matrix, columns, rows]
+        for row in loop(target.shape[0]):
+            for lanes in vectors(target.shape[1], size=SQUARE):
+                target[row, lanes] = block[row, lanes]
+
+
+def copied(x: Planned, order: Sequence[int] = ()) -> Planned:
+    """A copy without gaps, with its axes in this order in memory. By default, row by row."""
+    copy_into(y := empty(*x.shape, dtype=x.dtype, order=order), x)
     return y
 
 
-def row_major(x: np.ndarray) -> np.ndarray:
-    return x if x.flags.c_contiguous else row_major_copy(x)
+def laid_out(x: Planned, order: Sequence[int]) -> Planned:
+    """As `copied`, but only if need be."""
+    return x if x.transpose(order).flags.c_contiguous else copied(x, order)
 
 
-def channels_last(x: np.ndarray) -> np.ndarray:
+def row_major(x: Planned) -> Planned:
+    return laid_out(x, range(x.ndim))
+
+
+def with_dense_rows(x: Planned) -> Planned:
+    """x, with neighbours along its last axis next to each other."""
+    return x if x.place.steps[-1] == 1 or x.shape[-1] == 1 else copied(x)
+
+
+def channels_last(x: Planned) -> Planned:
     """(N, C, H, W) -> row-major (N, H, W, C). It is free for what a kernel made."""
     return row_major(x.transpose(0, 2, 3, 1))
 
 
-def channels_first(x: np.ndarray) -> np.ndarray:
+def channels_first(x: Planned) -> Planned:
     """(N, H, W, C) -> a view (N, C, H, W)."""
     return x.transpose(0, 3, 1, 2)
-
-
-@fast("copy", "cpu", lambda x, dtype: x.size >= _WORTH_A_LOOP and dtype == np.float32 and are_float32(x))
-def _clone(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
-    return row_major_copy(x)
-
-
-def _flattens_an_image(x: np.ndarray, *, shape: tuple[int, ...]) -> bool:
-    """Merging channels with pixels cannot be a view of channels-last memory, so it might as well be a quick copy."""
-    if x.ndim != 4 or len(shape) != 2 or x.flags.c_contiguous or not are_float32(x):
-        return False
-    return x.transpose(0, 2, 3, 1).flags.c_contiguous and shape in ((len(x), -1), (len(x), x[0].size), (-1, x[0].size))
-
-
-def _joins_heads(x: np.ndarray, *, shape: tuple[int, ...]) -> bool:
-    """Nor can merging two last axes that a transpose has brought together, as after attention."""
-    is_apart = x.ndim == 4 and min(x.shape[2:]) > 1 and x.strides[2] != x.shape[3] * x.strides[3]
-    is_merged = is_apart and shape in ((*x.shape[:2], -1), (*x.shape[:2], x.shape[2] * x.shape[3]))
-    return is_merged and x.size >= _WORTH_A_LOOP and are_float32(x)
-
-
-@fast("reshape", "cpu", _joins_heads)
-@fast("reshape", "cpu", _flattens_an_image)
-def _flatten(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
-    return row_major_copy(x).reshape(shape)

@@ -1,55 +1,78 @@
 """The usual cross-entropy as one node in place of a dozen."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from minidl.backend.seam import fast
-from minidl.fast.cpu.buffers import empty
-from minidl.fast.cpu.compiler import Doubles, Floats, Ints, Loop
-from minidl.fast.cpu.layout import are_float32, row_major
-from minidl.fast.cpu.team import parts_for, run, share_of
-from minidl.fast.cpu.vectors import at
-
-
-@Loop
-def _losses(
-    part: int, parts: int, logits: Floats, labels: Ints, rows: int, classes: int, slopes: Floats, totals: Doubles
-) -> None:
-    """Each part's summed loss and count of labels, and softmax - one_hot. Labels that are no class are ignored."""
-    start, stop = share_of(rows, part, parts)
-    loss = count = 0.0
-    for i in range(start, stop):
-        row, slope, label = at(logits, i * classes), at(slopes, i * classes), labels[i]
-        peak, total = row[0], 0.0
-        for c in range(classes):
-            peak = max(peak, row[c])
-        for c in range(classes):
-            slope[c] = math.exp(row[c] - peak)
-            total += slope[c]
-        counted = 0 <= label < classes
-        for c in range(classes):
-            slope[c] = slope[c] / total - (c == label) if counted else 0
-        if counted:
-            loss, count = loss + math.log(total) - (row[label] - peak), count + 1
-    totals[2 * part], totals[2 * part + 1] = loss, count
+from minidl.fast.cpu.kernels import kernel
+from minidl.fast.cpu.language import PART, View, loop, shared, vectors, when
+from minidl.fast.cpu.layout import with_dense_rows
+from minidl.fast.cpu.planned import Planned, are_float32, empty, scratch
+from minidl.fast.cpu.program import offer
+from minidl.fast.cpu.team import launch, parts_for
+from minidl.fast.cpu.values import Int, Value, Variable, constant, larger, where
+from minidl.fast.cpu.vector_math import exp, log
+from minidl.tensor.dtypes import float64, int64
 
 
-def _accepts(
-    logits: np.ndarray, labels: np.ndarray, weight: Any, *, ignore_index: int, reduction: str, smoothing: float
-) -> bool:
-    plain = weight is None and reduction == "mean" and not smoothing
-    return plain and logits.ndim == 2 and not 0 <= ignore_index < logits.shape[1] and are_float32(logits)
+@kernel
+def _losses(logits: View, labels: View, ignored: Int, smoothing: Value, slopes: View, totals: View) -> None:
+    """Each part's summed loss and count of labels, and softmax(logits) minus each class's share of the label."""
+    classes, smoothing = logits.shape[1], smoothing.to("float")
+    loss, count = Variable(constant(0, "double", 0)), Variable(constant(0, "double", 0))
+    for i in shared(logits.shape[0]):
+        row, label = logits[i], labels[i]
+        peaks, powers, sums = Variable(constant(-math.inf)), Variable(constant(0)), Variable(constant(0))
+        for c in vectors(classes):
+            peaks.set(larger(c.elsewhere(row[c], -math.inf), peaks))
+        peak = peaks.fold(larger)
+        for c in vectors(classes):
+            slopes[i, c] = (power := exp(shifted := row[c] - peak))
+            powers += c.elsewhere(power, 0)
+            sums += c.elsewhere(shifted, 0)
+        is_counted, total = (label != ignored) & (label >= 0) & (label < classes), powers.sum()
+        inverse, spread = 1 / total, smoothing / classes.to("float")
+        for c in vectors(classes):
+            share = where(c.numbers() == label.to("i32"), 1 - smoothing + spread, spread)
+            slopes[i, c] = where(is_counted, slopes[i, c] * inverse - share, 0)
+        with when(is_counted):
+            expected = (1 - smoothing) * (row[label] - peak) + where(smoothing == 0, 0, spread * sums.sum())
+            loss += (log(total) - expected).to("double")
+            count += 1
+    totals[PART, 0], totals[PART, 1] = loss, count
 
 
-@fast("cross_entropy", "cpu", _accepts)
-def _cross_entropy(logits: np.ndarray, labels: np.ndarray, weight: None, **settings: Any) -> tuple[Any, Any]:
-    parts = parts_for(4 * logits.size, len(logits))
-    slopes, totals = empty(*logits.shape), np.empty((parts, 2))
-    run(_losses, parts, row_major(logits), labels.astype(np.int64), *logits.shape, slopes, totals)
-    loss, count = map(sum, totals.T.tolist())
-    count = max(count, 1)
-    return np.float32(loss / count), lambda dy, wanted: [slopes * (dy / count), None, None]
+@kernel
+def _mean(totals: View, y: View, divisor: View) -> None:
+    loss, count = Variable(constant(0, "double", 0)), Variable(constant(0, "double", 0))
+    for part in loop(totals.shape[0]):
+        loss += totals[part, 0]
+        count += totals[part, 1]
+    y[()], divisor[()] = loss / larger(count, 1), larger(count, 1)
+
+
+@kernel
+def _scale(slopes: View, dy: View, divisor: View, dx: View) -> None:
+    factor = dy[()] / divisor[()]
+    for i in shared(slopes.shape[0]):
+        for c in vectors(slopes.shape[1]):
+            dx[i, c] = slopes[i, c] * factor
+
+
+def _accepts(logits: Any, labels: Any, weight: Any, *, reduction: str, **settings: Any) -> bool:
+    has_usual_labels = labels.dtype == int64 and labels.flags.aligned
+    return weight is None and reduction == "mean" and logits.ndim == 2 and has_usual_labels and are_float32(logits)
+
+
+@offer("cross_entropy", _accepts)
+def _cross_entropy(logits: Planned, labels: Planned, weight: None, **settings: Any) -> tuple[Planned, Any]:
+    parts, slopes, y, divisor = parts_for(8 * logits.size, len(logits)), empty(*logits.shape), empty(), empty()
+    totals, numbers = scratch(parts, 2, dtype=float64), (settings["ignore_index"], float(settings["smoothing"]))
+    launch(_losses, parts, with_dense_rows(logits), labels, *numbers, slopes, totals)
+    launch(_mean, 1, totals, y, divisor)
+
+    def backward(dy: Planned, wanted: Sequence[bool]) -> list[Planned | None]:
+        launch(_scale, parts, slopes, dy, divisor, dx := empty(*logits.shape))
+        return [dx, None, None]
+
+    return y, backward

@@ -1,70 +1,57 @@
-"""Matrix products: our own loop for float32 matrices, and BLAS on a short leash for the rest."""
-
-from __future__ import annotations
+"""Matrix products and the dense layer."""
 
 import math
-import os
-import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from minidl.backend.seam import fast
-from minidl.backend.threads import get_num_threads
-from minidl.fast.cpu.gemm import batched_matmul, matmul
-from minidl.fast.cpu.layout import are_float32, row_major
-from minidl.fast.cpu.reductions import sum_rows
+from minidl.fast.cpu.gemm import contract
+from minidl.fast.cpu.layout import copied, row_major, with_dense_rows
+from minidl.fast.cpu.planned import Planned, are_float32, empty
+from minidl.fast.cpu.program import offer
+from minidl.fast.cpu.single import sum_along
 
-_TINY = 2**15  # multiplications; BLAS starts no thread for so few, and returns before our loop would start
-_HUGE = 2**27  # multiplications; enough to pay for BLAS's threads, which spin on for a while and slow ours
-
-_blas = ThreadpoolController().select(user_api="blas")
-_blas_setting = threading.Lock()  # it is process-wide
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=_blas_setting.acquire, after_in_parent=_blas_setting.release, after_in_child=_blas_setting.release
-    )
+_TINY = 2**18  # multiplications; BLAS starts no thread for so few, and returns before our loop would start
+_ALL = slice(None)
 
 
-def _multiplications(a: np.ndarray, b: np.ndarray) -> int:
-    return max(a.size * b.shape[-1], b.size * a.shape[-2])
+def _is_worth_a_call(a: Any, multiplications: int) -> bool:
+    return multiplications > _TINY or type(a) is not np.ndarray
 
 
-def _suits_our_loop(a: np.ndarray, b: np.ndarray) -> bool:
-    return max(a.ndim, b.ndim) <= 4 and are_float32(a, b) and b.shape[-1] >= 4 and _multiplications(a, b) > _TINY
+def _accepts(a: Any, b: Any) -> bool:
+    return _is_worth_a_call(a, max(a.size * b.shape[-1], b.size * a.shape[-2])) and are_float32(a, b)
 
 
-@fast("matrix_product", "cpu", _suits_our_loop)
-def _our_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.size == math.prod(a.shape[-2:]) and b.size == math.prod(b.shape[-2:]):
-        return matmul(a.reshape(a.shape[-2:]), b.reshape(b.shape[-2:]))[(None,) * (max(a.ndim, b.ndim) - 2)]
-    return batched_matmul(a, b)
+@offer("matmul", _accepts)
+@offer("matrix_product", _accepts)
+def matmul(a: Planned, b: Planned, bias: Planned | None = None) -> Planned:
+    """(..., M, K) @ (..., K, N) + (N,)"""
+    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    b = b if 1 in b.place.steps[-2:] else copied(b)
+    two = (math.prod(leading[:-1]), *leading[-1:], 1)[:2]
+    a, b = (np.broadcast_to(x, leading + x.shape[-2:]).reshape(two + x.shape[-2:]) for x in (a, b))  # type: ignore[call-overload]
+    c = empty(*two, a.shape[2], b.shape[3])
+    contract(a[_ALL, _ALL, None, None, _ALL, None, None], b, c[_ALL, _ALL, None, None], bias)
+    return c.reshape(leading + c.shape[2:])
 
 
-@fast("matrix_product", "cpu", lambda a, b: _multiplications(a, b) > _TINY)
-def _blas_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    with _blas_setting, _blas.limit(limits=get_num_threads() if _multiplications(a, b) > _HUGE else 1):
-        return a @ b
+def _accepts_linear(x: Any, weight: Any, bias: Any) -> bool:
+    is_usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
+    return is_usual and are_float32(x, weight, bias)
 
 
-def _accepts_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> bool:
-    return weight.ndim == 2 and are_float32(x, weight, bias) and (bias is None or bias.shape == weight.shape[:1])
+@offer("linear", _accepts_linear)
+def _linear(x: Planned, weight: Planned, bias: Planned | None) -> tuple[Planned, Any]:
+    def backward(dy: Planned, wanted: Sequence[bool]) -> list[Planned | None]:
+        dy = with_dense_rows(dy.reshape(-1, len(weight)))
+        return [
+            matmul(dy, weight).reshape(x.shape) if wanted[0] else None,
+            matmul(dy.T, rows) if wanted[1] else None,
+            sum_along(row_major(dy), axes=(0,), shape=weight.shape[:1]) if wanted[2] else None,
+        ]
 
-
-@fast("linear", "cpu", _accepts_linear)
-def _linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> tuple[np.ndarray, Callable[..., Any]]:
-    def backward(dy: np.ndarray, wanted: Sequence[bool]) -> tuple[np.ndarray | None, ...]:
-        dy = _as_matrix(dy)
-        dx = matmul(dy, weight).reshape(x.shape) if wanted[0] else None
-        return dx, matmul(dy.T, rows) if wanted[1] else None, sum_rows(row_major(dy)[None])[0] if wanted[2] else None
-
-    rows = _as_matrix(x)
-    y = matmul(rows, weight.T, None if bias is None else row_major(bias))
+    rows = x.reshape(-1, x.shape[-1])
+    y = matmul(rows, weight.T, None if bias is None else with_dense_rows(bias))
     return y.reshape(*x.shape[:-1], -1), backward
-
-
-def _as_matrix(x: np.ndarray) -> np.ndarray:
-    return x if x.ndim == 2 else row_major(x).reshape(-1, x.shape[-1])

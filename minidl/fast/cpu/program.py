@@ -1,64 +1,192 @@
-"""Generated loops, compiled by llvmlite and run one after another with a single call from Python."""
+"""A Program is a table of kernel calls over planned memory. One call from Python runs all of it."""
 
+import bisect
+import contextvars
 import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from minidl.fast.compiler.nests import Buffer, Nest
-from minidl.fast.cpu.arranging import arranged
-from minidl.fast.cpu.assembly import TYPES, machine_code
-from minidl.fast.cpu.buffers import empty
-from minidl.fast.cpu.generator import assembly
-from minidl.fast.cpu.layout import row_major
-from minidl.fast.cpu.team import address_of, run_in_turn
+from minidl.backend import seam
+from minidl.backend.threads import get_num_threads
+from minidl.fast import compiling
+from minidl.fast.cpu import buffers
+from minidl.fast.cpu.layout import copied
+from minidl.fast.cpu.planned import Address, Launch, Memory, Planned, address_of, empty, given, recording
+from minidl.fast.cpu.team import row_of, run_table
+from minidl.tensor.places import dense
 
-DTYPES = frozenset(TYPES)
+T = TypeVar("T")
+_BYTE = np.dtype(np.uint8)
+_scratch = threading.local()  # all programs of a thread share one block, which is therefore often in the cache
+seam.memory_releasers.append(lambda: vars(_scratch).clear())
 
 
 class Program:
-    """Call it with an array for each of `given`, to get one for each of `made`. All other buffers are scratch."""
+    """Call it with an array for each of `inputs`, to get one for each of `outputs`. All other memory is scratch."""
 
-    def __init__(self, nests: Sequence[Nest], given: Sequence[Buffer], made: Sequence[Buffer]) -> None:
-        self._layouts = [_layout(buffer) for buffer in made]
-        self._jobs = [job for nest in nests for job in arranged(nest)]
-        self._places = {buffer: (i, 0) for i, buffer in enumerate([*given, *made])}
-        self._scratch = 0  # bytes
-        for buffer in (buffer for job in self._jobs for buffer in job.nest.buffers()):
-            if buffer not in self._places:
-                self._places[buffer] = len(given) + len(made), self._scratch
-                self._scratch += -(-math.prod(buffer.shape) * buffer.dtype.itemsize // 64) * 64
-        self._most_parts = max((job.parts for job in self._jobs), default=1)
+    def __init__(self, launches: Sequence[Launch], inputs: Sequence[Planned], outputs: Sequence[Planned]) -> None:
+        numbers = {x.memory: i for i, x in enumerate([*inputs, *outputs])}
+        offsets, self.scratch_size = _laid_end_to_end(launches, numbers)
+        table, places, owners = list[int](), list[int](), list[int]()
+        for code, parts, words in launches:
+            for word in row_of(code, parts, words):
+                if type(word) is Address:
+                    memory, start = word.memory.inside or (word.memory, 0)
+                    places.append(len(table))
+                    owners.append(numbers.get(memory, len(numbers)))
+                    word = word.offset + start + offsets.get(memory, 0)
+                table.append(word)
+        self._table, self._places, self._owners = (np.array(each, np.int64) for each in ([*table, 0], places, owners))
+        self._offsets = self._table[self._places]
+        self._most_parts = max([launch.parts for launch in launches], default=1)
+        self._outputs = [(x.shape, x.dtype, None if x.flags.c_contiguous else x.strides) for x in outputs]
 
-    @functools.cached_property
-    def _table(self) -> np.ndarray:
-        """For each job: the length of its entry, its code, its number of parts, and its words."""
-        self._engines, table = [machine_code(assembly(job)) for job in self._jobs], list[int]()
-        for (nest, parts), engine in zip(self._jobs, self._engines, strict=True):
-            words = [engine.get_function_address("kernel"), parts or 1, *(nest.lengths[:1] or [1])]
-            for buffer in nest.buffers():
-                words += *self._places[buffer], math.prod(buffer.shape) // (parts or 1)
-            table += 1 + len(words), *words
-        return np.array([*table, 0], np.int64)
-
-    def __call__(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        made = [
-            (empty(*shape) if dtype is None else np.empty(shape, dtype)).transpose(axes)
-            for shape, dtype, axes in self._layouts
-        ]
-        scratch = empty(self._scratch // 4)
-        run_in_turn(self._table, np.array([*map(address_of, [*arrays, *made, scratch])], np.int64), self._most_parts)
-        return made
-
-
-def _layout(buffer: Buffer) -> tuple[list[int], np.dtype | None, list[int]]:
-    order = buffer.order()
-    dtype = None if buffer.dtype == np.float32 else buffer.dtype
-    return [buffer.shape[axis] for axis in order], dtype, [order.index(axis) for axis in range(len(order))]
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        outputs = [buffers.empty(*layout) for layout in self._outputs]
+        block, address, size = getattr(_scratch, "block", (None, 0, 0))
+        if size < self.scratch_size:
+            _scratch.block = None, 0, 0
+            block = np.empty(self.scratch_size + 64, _BYTE)
+            _scratch.block = block, (address := -(-address_of(block) // 64) * 64), self.scratch_size
+        addresses = np.array([*map(address_of, arrays), *map(address_of, outputs), address], np.int64)
+        table = self._table.copy()
+        table[self._places] = self._offsets + addresses[self._owners]
+        run_table(table, self._most_parts)
+        return outputs
 
 
-def laid_out(x: np.ndarray, order: Sequence[int]) -> np.ndarray:
-    """The memory of x without gaps, with its axes in this order. It is copied only if need be."""
-    x = x.transpose(order)
-    return row_major(x) if x.dtype == np.float32 and x.flags.aligned else np.array(x, order="C")
+def _room_for(memory: Memory) -> int:
+    """Whole cache lines, and a few more, so that large arrays that are read side by side fall in different sets."""
+    return -(-memory.size // 64) * 64 + 320 * (memory.size >= 4096)
+
+
+def _laid_end_to_end(launches: Sequence[Launch], others: Collection[Memory]) -> tuple[dict[Memory, int], int]:
+    """Where each scratch block starts, and the room for all. One takes the place of another that is done with."""
+    uses = [[m for m in dict.fromkeys(each.memories()) if m not in others and not m.inside] for each in launches]
+    last_uses = {memory: turn for turn, memories in enumerate(uses) for memory in memories}
+    offsets, size = dict[Memory, int](), 0
+    edges: list[Any] = [0, math.inf]  # the start and stop of each gap, in turn
+    for turn, memories in enumerate(uses):
+        for memory in memories:
+            if memory not in offsets:
+                gap = next(i for i in range(0, len(edges), 2) if edges[i + 1] - edges[i] >= _room_for(memory))
+                offsets[memory] = edges[gap]
+                size = max(size, edges[gap] + _room_for(memory))
+                _toggle(edges, offsets[memory], _room_for(memory))
+        for memory in memories:
+            if last_uses[memory] == turn:
+                _toggle(edges, offsets[memory], _room_for(memory))
+    return offsets, size
+
+
+def _toggle(edges: list[int], start: int, length: int) -> None:
+    """Take a range out of the gaps, or give it back."""
+    for edge in (start, start + length):
+        i = bisect.bisect_left(edges, edge)
+        edges[i : i + (edges[i] == edge)] = [] if edges[i] == edge else [edge]
+
+
+def recorded(work: Callable[[], T]) -> tuple[T, list[Launch]]:
+    """The result of `work()` and its launches. It runs away from the caller's modes and watchers."""
+    context, launches = contextvars.Context(), list[Launch]()
+    context.run(recording.set, launches)
+    with compiling:
+        return context.run(work), launches
+
+
+def memories_of(launches: Iterable[Launch]) -> list[Memory]:
+    return list(dict.fromkeys(memory for launch in launches for memory in launch.memories()))
+
+
+def in_one_block(memories: Iterable[Memory]) -> Planned:
+    """An array that holds all these, so that one Program can hand them on to another."""
+    block = empty(0, dtype=_BYTE).memory
+    for memory in memories:
+        memory.inside = Address(block, block.size)
+        block.size += _room_for(memory)
+    return Planned(block, dense((block.size,)), _BYTE)
+
+
+def as_outputs(arrays: Iterable[Planned | None], taken: Iterable[Memory]) -> list[Any]:
+    """A Program's output must fill memory of its own, which is none of those `taken`. Others are copied."""
+    outputs, taken = list[Any](), set(taken)
+    for x in arrays:
+        if x is not None:
+            is_whole = x.place.has_steps_of(dense(x.shape, tuple(x.place.order()))) and x.place.start == 0
+            if x.memory in taken or x.memory.inside or not is_whole or x.size * x.itemsize != x.memory.size:
+                x = copied(x, x.place.order())
+            taken.add(x.memory)
+        outputs.append(x)
+    return outputs
+
+
+def _given(layout: Any) -> Any:
+    return layout and given(layout[0], layout[2], tuple([stride // layout[2].itemsize for stride in layout[1]]))
+
+
+class _Kernel:
+    """The Programs of one kernel, for arguments of one layout. `tensor/fusable.py` says what a kernel may return."""
+
+    def __init__(self, function: Callable[..., Any], layouts: Sequence[Any], settings: dict[str, Any]) -> None:
+        self.inputs = [x for x in map(_given, layouts) if x is not None]
+        remaining, taken = iter(self.inputs), [x.memory for x in self.inputs]
+
+        def forward() -> list[Planned]:
+            result = function(*[layout and next(remaining) for layout in layouts], **settings)
+            values, self.backward = result if isinstance(result, tuple) else (result, None)
+            self.has_several = isinstance(values, tuple)
+            return as_outputs(values if self.has_several else [values], taken)
+
+        self.outputs, launches = recorded(forward)
+        self.taken = taken + [x.memory for x in self.outputs]
+        kept = [m for m in memories_of(launches) if self.backward and not m.is_scratch and m not in self.taken]
+        self.kept = [in_one_block(kept)] if kept else []
+        self.program = Program(launches, self.inputs, self.outputs + self.kept)
+        self.backward_programs: dict[Any, tuple[Program, list[bool]]] = {}
+
+    def __call__(self, arrays: list[np.ndarray]) -> Any:
+        results = self.program(arrays)
+        if self.backward is None:
+            return results[0]
+        arrays += results[len(self.outputs) :]
+        values = tuple(results[: len(self.outputs)]) if self.has_several else results[0]
+        return values, functools.partial(self._run_backward, arrays)
+
+    def _run_backward(self, arrays: list[np.ndarray], dy: np.ndarray, wanted: Sequence[bool]) -> list[Any]:
+        dy = dy if dy.flags.aligned else dy.copy()
+        if (key := (dy.strides, *wanted)) not in self.backward_programs:
+            planned = _given((dy.shape, dy.strides, dy.dtype))
+            found, launches = recorded(
+                lambda: as_outputs(self.backward(planned, wanted), [*self.taken, planned.memory])
+            )
+            program = Program(launches, [*self.inputs, *self.kept, planned], [x for x in found if x is not None])
+            self.backward_programs[key] = program, [x is not None for x in found]
+        program, are_found = self.backward_programs[key]
+        results = iter(program([*arrays, dy]))
+        return [next(results) if is_found else None for is_found in are_found]
+
+
+@functools.lru_cache(2048)
+def _kernel_for(function: Callable[..., Any], threads: int, layouts: Any, *settings: tuple[str, Any]) -> _Kernel:
+    return _Kernel(function, layouts, dict(settings))
+
+
+def offer(name: str, accepts: Callable[..., Any]) -> Callable[[seam.Function], seam.Function]:
+    """Offer a kernel to the seam. It sees only Planned arrays: in plain code, it becomes a Program for each layout."""
+
+    def register(function: seam.Function) -> seam.Function:
+        def run(*arrays: Any, **settings: Any) -> Any:
+            if type(arrays[0]) is not np.ndarray:
+                return function(*arrays, **settings)
+            layouts = tuple([None if x is None else (x.shape, x.strides, x.dtype) for x in arrays])
+            kernel = _kernel_for(function, get_num_threads(), layouts, *settings.items())
+            return kernel([x for x in arrays if x is not None])
+
+        seam.fast(name, "cpu", accepts)(run)
+        return function
+
+    return register

@@ -1,119 +1,130 @@
-"""Spreads a loop over threads, in about a microsecond and without the GIL.
+"""Runs a table of kernel calls on several threads, with no Python in between and without the GIL.
 
-The caller posts a job on a board, and it and the workers claim the job's parts. Workers watch the board for a moment
-after each job, then sleep. A part's result does not depend on who ran it, so a late worker costs only time.
+The caller posts each part of a call in the slot of one worker, so that a thread keeps the same rows from call to call.
+It takes back what no worker has claimed, and a part's result does not depend on who ran it, so a late worker costs only
+time. Workers watch their slots for a moment after each table, then sleep.
 """
 
-from __future__ import annotations
-
+import array
 import atexit
 import ctypes
+import functools
 import os
-import struct
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from minidl.backend.threads import get_num_threads
-from minidl.fast.cpu.compiler import Ints, Loop, call, inline
+from minidl.fast.cpu.kernels import Kernel, kernel
+from minidl.fast.cpu.language import View, loop, repeat_while, when
+from minidl.fast.cpu.planned import Launch, address_of, recording
+from minidl.fast.cpu.values import Function, Value, Variable, emit, where
 
-_UNCLAIMED, _FINISHED, _CLOSED, _YIELD, _FUNCTION, _PARTS, _ARGUMENTS = range(7)  # places on the board
-_MOST_ARGUMENTS = 18
-_IDLE_CHECKS = 4000  # a millisecond or two, which bridges the Python between one loop and the next
-_WORK_FOR_A_THREAD = 25_000  # in values moved; less is not worth handing over
+# A table has a row for each call, and then a 0.
+_CODE, _PARTS, _LENGTH, _WORDS = range(4)
+# The board has a cache line for each thread. The first is the caller's.
+_FINISHED, _IS_RUNNING, _IS_CLOSED, _YIELD = range(4)
+_POSTED, _IS_WATCHING = range(2)
+_LINE, _MOST_THREADS = 16, 256
+
+_IDLE_CHECKS = 8000  # a few milliseconds, which bridges the Python between one table and the next
+_WORK_FOR_A_THREAD = 12_000  # in values moved; less is not worth handing over
 
 _yield_cpu = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-_POST = [struct.Struct(f"{2 + count}q").pack_into for count in range(_MOST_ARGUMENTS + 1)]
-_HEADER = object.__basicsize__
-_word_at = ctypes.c_int64.from_address
-_POINTER = ctypes.POINTER(ctypes.c_int64)
-_I64 = ir.IntType(64)
+_IN_C = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
-@intrinsic
-def _read(_: Any, board: Any, place: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(builder.gep(arguments[0], arguments[1:]), "acquire", 8, typ=_I64)
-
-    return types.int64(board, types.int64), emit
+def _call(address: Value, *arguments: Value) -> None:
+    function = emit(f"inttoptr {address} to void ({', '.join(x.type for x in arguments)})*")
+    Function.current.lines.append(f"call void {function}({', '.join(map(str, arguments))})")
 
 
-@intrinsic
-def _swap_if(_: Any, board: Any, place: Any, expected: Any, new: Any) -> Any:
-    """Atomically replace `expected` with `new`, and say whether it was there."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        outcome = builder.cmpxchg(builder.gep(arguments[0], arguments[1:2]), *arguments[2:], "acq_rel", "acquire")
-        return builder.extract_value(outcome, 1)
-
-    return types.boolean(board, types.int64, types.int64, types.int64), emit
+def _run_part(row: Value, part: Value) -> None:
+    cells = View.at(row, "i64")
+    _call(cells[_CODE], part, cells[_PARTS], row + 8 * _WORDS)
 
 
-@intrinsic
-def _call_part(_: Any, board: Any, part: Any) -> Any:
-    """Call the posted loop. It may take fewer words than are passed: in C, the caller clears the arguments."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        places = range(_FUNCTION, _ARGUMENTS + _MOST_ARGUMENTS)
-        function, *words = (builder.load(builder.gep(arguments[0], [_I64(place)])) for place in places)
-        kind = ir.FunctionType(ir.VoidType(), [_I64] * (1 + len(words)))
-        builder.call(builder.inttoptr(function, kind.as_pointer()), [arguments[1], *words])
-
-    return types.void(board, types.int64), emit
+def _claim(board: View, part: Value) -> None:
+    row = board.atomically("xchg", part * _LINE + _POSTED, 0)
+    with when(row != 0):
+        _run_part(row, part)
+        board.atomically("add", _FINISHED, 1)
 
 
-@Loop
-def _work(board: Ints, parts: int) -> None:
-    """With `parts`, post that many and work until all are done. With 0, help until nothing has come for a while."""
-    if parts:
-        board[_FINISHED] = 0
-        _swap_if(board, _UNCLAIMED, 0, parts)
-    idle = 0
-    while _read(board, _FINISHED) < parts if parts else idle < _IDLE_CHECKS and not _read(board, _CLOSED):
-        unclaimed = _read(board, _UNCLAIMED)
-        if not unclaimed:
-            call(board[_YIELD], ())  # waiting must not starve the thread that it waits for
-            idle += 1
-        elif _swap_if(board, _UNCLAIMED, unclaimed, unclaimed - 1):
-            _call_part(board, unclaimed - 1)
-            finished, idle = _read(board, _FINISHED), 0
-            while not _swap_if(board, _FINISHED, finished, finished + 1):
-                finished = _read(board, _FINISHED)
+@kernel
+def _lead(board_address: Value, table: Value) -> None:
+    board, row = View.at(board_address, "i64"), Variable(table)
+    board.atomically("xchg", _IS_RUNNING, 1)
+    for _ in repeat_while(lambda: View.at(row, "i64")[_CODE] != 0):
+        cells = View.at(row, "i64")
+        parts = cells[_PARTS]
+        for part in loop(1, parts):
+            board.atomically("xchg", part * _LINE + _POSTED, row)
+        _run_part(row, parts * 0)
+        with when(parts > 1):
+            for part in loop(1, parts):
+                _claim(board, part)
+            for _ in repeat_while(lambda: board.atomically("load", _FINISHED) < parts - 1):  # noqa: B023
+                _call(board[_YIELD])  # waiting must not starve the thread that it waits for
+            board.atomically("xchg", _FINISHED, 0)
+        row += 8 * cells[_LENGTH]
+    board.atomically("xchg", _IS_RUNNING, 0)
+
+
+@kernel
+def _help(board_address: Value, part: Value) -> None:
+    board, idle = View.at(board_address, "i64"), Variable(0)
+    board.atomically("xchg", part * _LINE + _IS_WATCHING, 1)
+    for _ in repeat_while(lambda: (idle < _IDLE_CHECKS) & (board.atomically("load", _IS_CLOSED) == 0)):
+        is_posted = board.atomically("load", part * _LINE + _POSTED) != 0
+        with when(is_posted):
+            _claim(board, part)
+        with when(~is_posted):
+            _call(board[_YIELD])
+        idle.set(where(is_posted | (board.atomically("load", _IS_RUNNING) != 0), 0, idle + 1))
+    board.atomically("xchg", part * _LINE + _IS_WATCHING, 0)
+
+
+@functools.cache
+def _from_python(loop: Kernel) -> Callable[[int, int], None]:
+    function = _IN_C(loop.prepared(0, 0)[0])
+
+    def call(*numbers: int) -> None:
+        words = array.array("q", numbers)
+        function(0, 1, words.buffer_info()[0])
+
+    return call
 
 
 class _Team:
-    board: Any
-
     def __init__(self) -> None:
-        self.board = (ctypes.c_int64 * (_ARGUMENTS + _MOST_ARGUMENTS))()
+        self.board = (ctypes.c_int64 * (_LINE * _MOST_THREADS))()
         self.board[_YIELD] = ctypes.cast(_yield_cpu, ctypes.c_void_p).value
         self.in_use = threading.Lock()
         self.workers: list[tuple[threading.Thread, threading.Event]] = []
 
-    def wake(self, count: int) -> None:
-        while len(self.workers) < count:
-            awake = threading.Event()
-            thread = threading.Thread(target=self._serve, args=(_work.compiled.ctypes, awake), daemon=True)
-            thread.start()
-            self.workers.append((thread, awake))
-        for _, awake in self.workers[:count]:
-            if not awake.is_set():
+    def wake(self, parts: int) -> None:
+        for part in range(1, parts):
+            if part > len(self.workers):
+                awake = threading.Event()
+                thread = threading.Thread(target=self._serve, args=(_from_python(_help), part, awake), daemon=True)
+                thread.start()
+                self.workers.append((thread, awake))
+            if not self.board[part * _LINE + _IS_WATCHING] and not (awake := self.workers[part - 1][1]).is_set():
                 awake.set()
 
-    def _serve(self, work: Any, awake: threading.Event) -> None:
-        while not self.board[_CLOSED]:
+    def _serve(self, work: Callable[[int, int], None], part: int, awake: threading.Event) -> None:
+        while not self.board[_IS_CLOSED]:
             awake.wait()
-            work(self.board, 0)
             awake.clear()
+            work(ctypes.addressof(self.board), part)
 
     def close(self) -> None:
         """No worker may still be in compiled code when the interpreter frees it."""
-        self.board[_CLOSED] = 1
+        self.board[_IS_CLOSED] = 1
         for thread, awake in self.workers:
             awake.set()
             thread.join()
@@ -125,55 +136,30 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]  # a child inherits no threads
 
 
-def parts_for(work: int, most: int) -> int:
+def parts_for(work: int, most: int = _MOST_THREADS) -> int:
     """Into how many parts to cut a job that moves `work` values, and has `most` pieces that cannot be cut."""
-    return max(1, min(get_num_threads(), most, work // _WORK_FOR_A_THREAD))
+    return max(1, min(get_num_threads(), most, _MOST_THREADS, work // _WORK_FOR_A_THREAD))
 
 
-def address_of(array: np.ndarray) -> int:
-    """`array.ctypes.data`, ten times faster. In NumPy's C struct, this pointer follows Python's object header."""
-    return _word_at(id(array) + _HEADER).value
+def row_of(code: int, parts: int, words: Any) -> list[Any]:
+    """A call as a row of a table."""
+    return [code, parts, _WORDS + len(words), *words]
 
 
-if address_of(_probe := np.zeros(1)) != _probe.ctypes.data:
-    raise ImportError("this NumPy lays its arrays out in a way that the fast kernels do not know; upgrade minidl")
-
-
-def run(loop: Loop, parts: int, *arguments: np.ndarray | int | None) -> None:
-    """Call `loop(part, parts, *arguments)` for each part. An array is passed as a pointer to its first value."""
-    words = [_word_at(id(x) + _HEADER).value if type(x) is np.ndarray else x or 0 for x in arguments]  # address_of
+def run_table(table: np.ndarray | array.array, most_parts: int) -> None:
+    """Run the calls of a table, which ends with a 0."""
+    address = address_of(table) if isinstance(table, np.ndarray) else table.buffer_info()[0]
     team = _Team() if _team.in_use.locked() else _team  # if another of the user's threads has the workers, go alone
     with team.in_use:
-        if parts > 1 and team is _team:
-            team.wake(parts - 1)
-        _POST[len(words)](team.board, 8 * _FUNCTION, loop.address, parts, *words)
-        _work.compiled.ctypes(team.board, parts)
-
-
-@Loop
-def _work_in_turn(board: Ints, work: int, table: Ints, table_address: int, arrays: int) -> None:
-    start = 0
-    while table[start]:
-        board[_FUNCTION], board[_PARTS] = table[start + 1], table[start + 2]
-        board[_ARGUMENTS], board[_ARGUMENTS + 1] = arrays, table_address + 8 * (start + 3)
-        if table[start + 2] == 1:
-            _call_part(board, 0)
-        else:
-            call(work, (board, table[start + 2]))
-        start += table[start]
-
-
-def run_in_turn(table: np.ndarray, arrays: np.ndarray, most_parts: int) -> None:
-    """Run generated kernels, one after another. `program.py` describes the table."""
-    team = _Team() if _team.in_use.locked() else _team
-    with team.in_use:
         if most_parts > 1 and team is _team:
-            team.wake(most_parts - 1)
-        start = ctypes.cast(address_of(table), _POINTER)
-        _work_in_turn.compiled.ctypes(team.board, _work.address, start, address_of(table), address_of(arrays))
+            team.wake(most_parts)
+        _from_python(_lead)(ctypes.addressof(team.board), address)
 
 
-@inline
-def share_of(total: int, part: int, parts: int) -> tuple[int, int]:
-    """The start and stop of one part of range(total)."""
-    return total * part // parts, total * (part + 1) // parts
+def launch(loop: Kernel, parts: int, *arguments: Any, **constants: Any) -> None:
+    """Run a kernel in so many parts; or, while a Program is being recorded, note it."""
+    code, words = loop.prepared(*arguments, **constants)
+    if (launches := recording.get()) is None:
+        run_table(array.array("q", [*row_of(code, parts, words), 0]), parts)
+    else:
+        launches.append(Launch(code, parts, words))

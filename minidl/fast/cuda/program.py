@@ -27,7 +27,7 @@ _STARTS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "less_equal": "<="}
 _SYMBOLS |= {"equal": "==", "not_equal": "!=", "bitwise_and": "&&", "bitwise_or": "||", "bitwise_xor": "!="}
 _FUNCTIONS = C_FUNCTIONS | {"sqrt": "sqrt", "absolute": "fabs", "floor": "floor", "ceil": "ceil", "rint": "rint"}
-laid_out = layout.laid_out
+_FUNCTIONS |= {"trunc": "trunc"}
 
 
 class _Kernel(NamedTuple):
@@ -40,7 +40,7 @@ def _module(source: str) -> Any:
     return cupy.RawModule(code=source, options=OPTIONS)
 
 
-class Program:
+class Loops:
     """Call it with an array for each of `given`, to get one for each of `made`. All other buffers are scratch."""
 
     def __init__(self, nests: Sequence[Nest], given: Sequence[Buffer], made: Sequence[Buffer]) -> None:
@@ -59,7 +59,7 @@ class Program:
             for i, (nest, shares) in enumerate(self._kernels)
         ]
 
-    def __call__(self, arrays: list[Array]) -> list[Array]:
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         memory = dict(zip(self._given, arrays, strict=True))
         for function, blocks, buffers in self._launches:
             memory |= {b: layout.new(b.shape, b.dtype, b.order()) for b in buffers if b not in memory}

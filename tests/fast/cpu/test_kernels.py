@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from minidl.fast.compiler.patterns import apply_statistics_and_more, normalize_over_and_more
 
 import minidl
 from minidl.backend import seam
-from minidl.fast.compiler.patterns import apply_statistics_and_more, normalize_over_and_more
 from minidl.layers import functional as F
 from minidl.ops.normalization import normalize_over
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from minidl.fast.compiler.patterns import apply_statistics_and_more, normalize_over_and_more
 
 import minidl
 from minidl import optim
 from minidl.backend import seam
-from minidl.fast.compiler.patterns import apply_statistics_and_more, normalize_over_and_more
 from minidl.layers import functional as F
 from minidl.layers.norm.running import update_running
 from minidl.ops.normalization import normalize_over
