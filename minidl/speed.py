@@ -3,10 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from minidl.backend import seam
 from minidl.layers import Module
+from minidl.tensor.modes import watchers
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 _HINTS = {"mode", "backend", "dynamic", "fullgraph", "options"}
@@ -42,6 +44,12 @@ def traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """One compiled call."""
     compiler = seam.part("compiler")
     return compiler.traced(function, args, kwargs) if compiler else function(*args, **kwargs)
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    """Inside a compiled call, this block runs as plain code."""
+    compiler = watchers.get() and seam.part("compiler")
+    return compiler.paused() if compiler else nullcontext()
 
 
 def capture(step: Model) -> Model:

@@ -8,22 +8,20 @@ from pathlib import Path
 
 import pytest
 
+import minidl
+
 PACKAGE = Path(__file__).parent.parent / "minidl"
 METHODS = PACKAGE / "tensor" / "methods.py"  # the one file that may name what lies above it
-LEVELS = [
-    {"backend", "nesting", "restoring", "specs", "system"},
+CORE = [
+    {"backend", "support"},
     {"tensor"},
     {"ops"},
-    {"autograd", "compile", "linalg", "cuda"},
+    {"autograd", "linalg", "cuda"},
     {"layers", "optim"},
-    {"serialization"},
-    {"compat", "data", "explain", "models", "onnx"},
-    {"training", "utils", "vision"},
-    {"demo", "torch_names"},
-    {"lab"},
-    {"cli"},
-    {"__init__", "__main__"},
+    {"serialization", "speed"},
 ]
+TOOLS = [{"data", "explain", "onnx"}, {"training", "utils", "vision"}, {"compat"}, {"lab"}, {"cli"}]
+LEVELS = [*CORE, {"fast"}, *TOOLS, {"__init__", "__main__"}]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 
 
@@ -44,11 +42,13 @@ def test_a_part_imports_only_what_lies_below_it(part):
             top, other, *_ = [*module.split("."), None]
             assert top != "torch", path
             if top == "minidl" and other not in (part, "__version__", None) and path != METHODS:
+                assert other != "fast", f"{path} imports {module}, and not through the seam"
                 assert LEVEL[other] < LEVEL[part], f"{path} imports {module}"
 
 
 def test_every_part_has_a_level():
-    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(LEVEL)
+    parts = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    assert parts | {"fast"} == set(LEVEL)
 
 
 def test_importing_minidl_loads_nothing_heavier_than_numpy():
@@ -70,3 +70,13 @@ def test_no_files_import_each_other():
     }
     order = graphlib.TopologicalSorter({name: others - {name} for name, others in needs.items()}).static_order()
     assert len(list(order)) == len(paths)  # it raises CycleError, which names the files
+
+
+def test_a_product_and_its_gradient_take_a_short_way_through_the_engine():
+    x, w, entered = minidl.ones(3), minidl.ones(3, requires_grad=True), set()
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.add(frame.f_code))
+    (x * w).sum().backward()
+    sys.setprofile(None)
+    own = [code for code in entered if PACKAGE in Path(code.co_filename).parents and not code.co_name.startswith("<")]
+    assert w.grad.tolist() == [1, 1, 1]
+    assert len({code.co_filename for code in own}) <= 8 and len(own) <= 36

@@ -78,6 +78,8 @@ def _start(cupy: ModuleType) -> None:
             f'the device "cuda" cannot be used ({error}). Check that nvidia-smi lists a GPU, and that its CUDA version '
             'is at least that of the installed extra, cuda12 or cuda13. Or use the device "cpu".'
         ) from error
+    if cupy.cuda.runtime.runtimeGetVersion() >= 13000 and int(cupy.cuda.Device().compute_capability) < 75:
+        raise RuntimeError("CUDA 13 has no code for a card before Turing. Install the extra cuda12 in place of cuda13.")
     cupy.cuda.set_allocator(explain_full_memory(cupy.cuda.get_allocator()))
 
 

@@ -12,11 +12,14 @@ from pathlib import Path
 
 from minidl.compat.torch_names import as_torch
 from minidl.compat.torch_names.importing import MANUAL
+from minidl.layers import Module
+from minidl.speed import traced
 from minidl.tensor import Tensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--traceback] SCRIPT [ARGS ...]"
+    parser.usage = "%(prog)s [-h] [--traceback] [--compile] SCRIPT [ARGS ...]"
+    parser.add_argument("--compile", action="store_true", help="compile the outermost modules that the script calls")
     # As one argument, since argparse would drop a `--` that follows a separate SCRIPT.
     parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="a .py file, and its arguments"
@@ -32,6 +35,9 @@ def run(args: argparse.Namespace) -> int:
     if script.suffix == ".ipynb":
         raise ValueError(f"{script.name} is a notebook. Give it a first cell with: import minidl; minidl.as_torch()")
     as_torch()
+    if args.compile:
+        call = Module.__call__
+        Module.__call__ = lambda *args, **kwargs: traced(call, args, kwargs)  # type: ignore[method-assign]
     sys.argv = list(args.words)
     sys.path.insert(0, str(script.resolve().parent))  # as `python SCRIPT` does
     try:

@@ -14,6 +14,7 @@ from minidl.data.worker import Worker
 from minidl.ops.creation import tensor
 from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 from minidl.tensor.modes import watchers
 
 
@@ -30,7 +31,7 @@ def default_collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, Tensor) or is_array(first):
         _require_alike([getattr(sample, "shape", ()) for sample in samples], "shapes")
         if not watchers.get() and all(_is_plain(sample, first.dtype) for sample in samples):
-            return Tensor(np.array([sample.array for sample in samples]))  # which spares an op for each sample
+            return wrap(np.array([sample._read() for sample in samples]))  # which spares an op for each sample
         return stack([sample if isinstance(sample, Tensor) else tensor(sample) for sample in samples])
     if isinstance(first, Mapping):
         _require_alike([set(sample) for sample in samples], "keys")

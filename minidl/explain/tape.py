@@ -18,7 +18,8 @@ from minidl.explain.stages import in_stages
 from minidl.explain.stepping import BackwardStep
 from minidl.explain.table import Table
 from minidl.explain.viewer import Call, Origin, Viewer
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import _draw
 from minidl.ops.indexing import _assign
 from minidl.ops.normalization import _standardize

@@ -45,7 +45,7 @@ def borrowed(model: Module) -> Iterator[None]:
                 return value
             undo.enter_context(restoring([value]))
             if isinstance(value, Tensor):
-                vars(value).update(array=value.array.copy(order="K"), _storage=Storage(), _grad=None)
+                vars(value).update(_array=value._read().copy(order="K"), _storage=Storage(), _grad=None)
             else:
                 vars(value).update(map_leaves(lend, vars(value)))
         elif is_array(value) or isinstance(value, np.random.Generator | np.random.RandomState):

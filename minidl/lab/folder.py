@@ -17,7 +17,6 @@ from minidl.lab.results import Comparison
 from minidl.lab.runs import Probe, Run
 from minidl.serialization import check_format, save
 from minidl.support.system import remove_drafts, remove_file, replace_file, unless_held
-from minidl.tensor import Tensor
 from minidl.training import Epoch
 
 _FORMAT_VERSION = 2
@@ -66,7 +65,7 @@ class SweepFolder:
     def write_run(self, key: str, run: Run, weights: dict[str, Any]) -> None:
         if run.weights:
             (self.path / "weights").mkdir(exist_ok=True)
-            save({name: Tensor(array) for name, array in weights.items()}, self.path / run.weights)
+            save(weights, self.path / run.weights)
         stored = vars(run) | {"history": [epoch._asdict() for epoch in run.history]}
         _write(self.path / "runs" / f"{key}.json", json.dumps(stored))
 

@@ -21,8 +21,8 @@ from minidl.lab.runs import Run
 from minidl.lab.trial import Trial, run_trial
 from minidl.layers import Module
 from minidl.ops.distributed import Communicator
-from minidl.specs import Given, as_name
-from minidl.system import command_line
+from minidl.support.specs import Given, as_name
+from minidl.support.system import command_line
 from minidl.training import Settings, load_data
 from minidl.training.parallel import gather, is_first
 

@@ -18,7 +18,9 @@ from minidl.data import ImageData, Split
 from minidl.lab.borrowing import kept_random_state
 from minidl.lab.probes import sizes_by_depth, top_hessian_eigenvalue
 from minidl.lab.runs import Probe, Run
+from minidl.support.nesting import map_leaves
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 from minidl.tensor.modes import enable_grad, no_grad
 from minidl.training import Diverged, Settings, Trainer
 from minidl.training.batches import batch_sizes, limited
@@ -60,7 +62,7 @@ def run_trial(settings: Settings, trial: Trial, after_step: Callable[[float], No
                 guesses = trainer.classifier.log_probabilities(trial.validation.images).argmax(1)
                 run = replace(run, validation_accuracy=float(np.mean(guesses == trial.validation.labels)))
             if trial.keep_weights:
-                weights = {name: each.cpu().numpy().copy() for name, each in trainer.model.state_dict().items()}
+                weights = map_leaves(_on_the_cpu, dict(trainer.model.state_dict()))
             with suppress(Exception):  # a norm may refuse the test set's last batch; the run itself is still good
                 run = replace(run, train_eval_gap=_train_eval_gap(trainer))
     except Diverged as error:
@@ -73,11 +75,16 @@ def run_trial(settings: Settings, trial: Trial, after_step: Callable[[float], No
     return run, weights
 
 
+def _on_the_cpu(value: Any) -> Any:
+    """A layer's extra state need not be a tensor."""
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
 def _probe(trainer: Trainer) -> Probe:
     """In training mode, and on the same training images in every run."""
     batch = limited(limited(trainer.data.train, trainer.settings.limit), _PROBED_IMAGES)
-    images = Tensor(trainer.classifier.inputs.scale(batch.images, trainer.settings))
-    arguments, eigenvalue = (trainer.model.train(), images, Tensor(batch.labels).to(images.device)), None
+    images = wrap(trainer.classifier.inputs.scale(batch.images, trainer.settings))
+    arguments, eigenvalue = (trainer.model.train(), images, wrap(batch.labels).to(images.device)), None
     sizes = [row for row in sizes_by_depth(*arguments) if math.isfinite(row.activation + row.gradient)]
     with suppress(RuntimeError):  # a norm may have no second derivative, and a run may be about to diverge
         eigenvalue = top_hessian_eigenvalue(*arguments, tolerance=0.05)
@@ -96,7 +103,7 @@ def _train_eval_gap(trainer: Trainer) -> float | None:
     correct = 0
     with no_grad(), nn.hold_statistics(trainer.model):
         for chosen in np.split(order, np.cumsum(batch_sizes(len(test), settings.batch_size))[:-1]):
-            scores = classifier.scores(Tensor(classifier.inputs.scale(test.images[chosen], settings)))
+            scores = classifier.scores(wrap(classifier.inputs.scale(test.images[chosen], settings)))
             correct += int((scores.argmax(1).cpu().numpy() == test.labels[chosen]).sum())
     return correct / len(test) - trainer.history[-1].test_accuracy
 

@@ -26,8 +26,9 @@ from minidl.layers.dropout import Dropout, Dropout2d
 from minidl.layers.embedding import Embedding
 from minidl.layers.label_losses import CrossEntropyLoss, NLLLoss
 from minidl.layers.linear import Flatten, Identity, Linear, Unflatten
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
 from minidl.layers.norm import *  # noqa: F403
+from minidl.layers.parameter import Parameter
 from minidl.layers.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from minidl.layers.resizing import Upsample, ZeroPad2d
 from minidl.layers.surgery import fold_batch_norm, replace_norms

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.ops import elementwise, reductions
 from minidl.ops.creation import full
 from minidl.ops.elementwise import where

@@ -8,7 +8,8 @@ import numpy as np
 from minidl.layers import init
 from minidl.layers.dropout import dropout
 from minidl.layers.linear import Linear, linear
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import arange, empty, zeros
 from minidl.ops.elementwise import where
 from minidl.ops.reductions import softmax_or_zeros

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.tensor import Tensor
 
 

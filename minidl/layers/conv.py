@@ -5,7 +5,8 @@ from typing import Any
 
 from minidl.layers import init
 from minidl.layers.filters import convolution_operands
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.layers.resizing import pad
 from minidl.ops import convolution
 from minidl.ops.creation import empty

@@ -4,7 +4,8 @@ from typing import Any
 
 from minidl.backend.checks import refuse_where
 from minidl.layers import init
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import arange, empty
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl.layers import init
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import empty
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked

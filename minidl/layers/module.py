@@ -12,7 +12,7 @@ from minidl.layers import state
 from minidl.layers.backward_hooks import call_with_backward_hooks
 from minidl.layers.blame import name_the_layer
 from minidl.layers.members import MemberView, directly_held, once_each
-from minidl.layers.parameter import Parameter as Parameter
+from minidl.layers.parameter import Parameter
 from minidl.layers.state import State
 from minidl.support.nesting import leaves
 from minidl.tensor import Tensor

@@ -15,6 +15,7 @@ from minidl.ops.indexing import along
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import checked
+from minidl.tensor.core import wrap
 
 _AXES_OF_MODE = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,), "trilinear": (3,)}
 
@@ -117,7 +118,7 @@ def _linear(x: Tensor, axis: int, length: int, step: float, align_corners: bool 
     else:
         places = ((xp.arange(length) + 0.5) * step - 0.5).clip(0, last)
     below = places.astype(np.int64)
-    share = Tensor((places - below).reshape(-1, *[1] * (x.ndim - 1 - axis)))
+    share = wrap((places - below).reshape(-1, *[1] * (x.ndim - 1 - axis)))
     share = share.to(x.dtype if x.is_floating_point() else np.float32)
     mixed = _take(x, axis, below) * (1 - share) + _take(x, axis, xp.minimum(below + 1, last)) * share
     return mixed if x.is_floating_point() else (mixed + 0.5).to(x.dtype)

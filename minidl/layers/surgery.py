@@ -13,7 +13,7 @@ from minidl.layers.containers import Sequential
 from minidl.layers.conv import Conv1d, Conv2d, ConvTranspose2d
 from minidl.layers.embedding import Embedding
 from minidl.layers.linear import Identity, Linear
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
 from minidl.layers.norm.base import Norm
 from minidl.layers.norm.batch import FrozenBatchNorm, _NormBase
 from minidl.layers.norm.layer import LayerNorm, RMSNorm
@@ -21,6 +21,7 @@ from minidl.layers.norm.registry import NormChoice, SampleShape, build_norm, is_
 from minidl.layers.norm.statistics import in_modes
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.tokens import PerToken, has_features_last
+from minidl.layers.parameter import Parameter
 from minidl.support.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import shape_of

@@ -117,7 +117,8 @@ def binary_cross_entropy(
     refuse_swapped(input, target)
     input, target = _paired(input, target)
     message = "binary_cross_entropy takes probabilities, but got {value}. For logits, use the _with_logits form."
-    refuse_where((input.array < 0) | (input.array > 1), input.array, ValueError, message)
+    values = input._array
+    refuse_where((values < 0) | (values > 1), values, ValueError, message)
     is_steep = input * (1 - input) < _LEAST_DIVISOR
     held = where(is_steep, input.detach(), input)
     log_p, log_q = (where(p == 0, -100, where(p == 0, 1, p).log().clamp(min=-100)) for p in (held, 1 - held))

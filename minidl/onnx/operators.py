@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from minidl.backend.device import CPU, move
 from minidl.ops.indexing import Index
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
@@ -20,7 +19,7 @@ from minidl.tensor.places import Shape
 Recorder = Any  # which imports this file
 Translation = Callable[..., Any]
 TRANSLATIONS: dict[str, Translation] = {}
-_ALL, _FAR = slice(None), 2**62
+_FAR = 2**62
 
 # The dtypes that ONNX allows an operator, but for which onnxruntime has no code.
 _FLOAT32_ONLY = "Atan Sinh Cosh Asinh Erf Softplus Conv ConvTranspose AveragePool InstanceNormalization"
@@ -115,6 +114,12 @@ def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
     return r.node("Where", is_opposite, r.node("Add", rest, b), rest)
 
 
+@_translates("truncated_div")
+def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
+    quotient = r.node("Div", a, b)
+    return r.node("Where", r.node("Less", quotient, _number(0, y)), r.node("Ceil", quotient), r.node("Floor", quotient))
+
+
 @_translates("floor_divide")
 def _(r: Recorder, y: Tensor, a: Tensor, b: Tensor) -> str:
     """Div alone rounds integers toward 0, and rounds floats up to a whole number that does not quite fit."""
@@ -145,35 +150,48 @@ TRANSLATIONS |= {
 
 
 @_translates("index")
-def _(r: Recorder, y: Tensor, x: Tensor, *, index: Index) -> str | None:
-    name, parts = r.name_of(x), [part for part in index.basic if part is not None and part is not ...]
-    if cuts := [(*_bounds(part), axis) for axis, part in enumerate(parts) if part != _ALL]:
+def _view(r: Recorder, y: Tensor, x: Tensor, *, index: Index) -> str:
+    name, parts = r.name_of(x), [part for part in index.parts if part is not None]
+    if cuts := [(*_bounds(part), axis) for axis, part in enumerate(parts) if part != (None, None, None)]:
         starts, stops, steps, axes = zip(*cuts, strict=True)
         name = r.node("Slice", name, starts, stops, axes, steps)
-    if any(part is None or isinstance(part, int) for part in index.basic):
-        name = r.node("Reshape", name, x.array[index.basic].shape)
-    arrays = {axis: part for axis, part in enumerate(index.arrays) if not isinstance(part, slice)}
-    for axis, positions in arrays.items():
-        others = {other: move(array, CPU) for other, array in arrays.items() if other != axis}
-        is_grid = len(arrays) == y.ndim == positions.ndim and positions.shape == y.shape
-        if not others or (is_grid and all(_counts_along(other, array, y.shape) for other, array in others.items())):
-            source = r.source_of(positions)
-            chosen = move(positions, CPU) if source is None else r.node("Cast", source, to=np.dtype(np.int64))
-            return r.node("GatherElements" if others else "Gather", name, chosen, axis=axis)
-    return None if arrays else name
+    is_reshaped = any(part is None or isinstance(part, int) for part in index.parts)
+    return r.node("Reshape", name, index.view(x._array).shape) if is_reshaped else name
 
 
-def _bounds(part: int | slice) -> tuple[int, int, int]:
+def _bounds(part: int | tuple[Any, ...]) -> tuple[int, int, int]:
     """Start, stop and step. ONNX clamps them as Python does, but has no None."""
     if isinstance(part, int):
         return part, part + 1 or _FAR, 1
-    step = part.step or 1
-    start, stop = (0, _FAR) if step > 0 else (-1, -_FAR)
-    return start if part.start is None else part.start, stop if part.stop is None else part.stop, step
+    start, stop, step = part[0], part[1], part[2] or 1
+    first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
+    return first if start is None else start, last if stop is None else stop, step
 
 
-def _counts_along(axis: int, positions: np.ndarray, shape: Shape) -> bool:
-    return np.array_equal(positions, np.indices(shape, sparse=True)[axis])
+@_translates("pick")
+def _(r: Recorder, y: Tensor, x: Tensor, *positions: Tensor, index: Index) -> str:
+    name, ndim = _view(r, y, x, index=index), index.view(x._array).ndim
+    if len(positions) == 1:
+        return r.node("Gather", name, positions[0], axis=index.axes[0])
+    # GatherND picks along the first axes, by the rows of one table.
+    shape, others = (
+        np.broadcast_shapes(*(each.shape for each in positions)),
+        [a for a in range(ndim) if a not in index.axes],
+    )
+    columns = [r.node("Unsqueeze", _spread_positions(r, each, shape), [-1]) for each in positions]
+    name = r.node("Transpose", name, perm=[*index.axes, *others])
+    name = r.node("GatherND", name, r.node("Concat", *columns, axis=-1))
+    first, count = index.axes[0] if index.axes[-1] - index.axes[0] < len(index.axes) else 0, len(shape)
+    return r.node("Transpose", name, perm=[*range(count, count + first), *range(count), *range(count + first, y.ndim)])
+
+
+def _spread_positions(r: Recorder, positions: Tensor, shape: Shape) -> str:
+    """Positions that only count, as `arange(len(x))` does, become an operator that can follow the batch size."""
+    counts = not r.varies(positions) and positions.flatten().tolist() == list(range(positions.numel()))
+    if not counts or positions.numel() != max(positions.shape):
+        return r.node("Expand", positions, shape)
+    length = r.node("Squeeze", [positions.numel()])
+    return r.node("Expand", r.node("Reshape", r.node("Range", 0, length, 1), positions.shape), shape)
 
 
 # Reductions
@@ -187,6 +205,17 @@ TRANSLATIONS |= {
     "sum": lambda r, y, x, axes, shape: _reduce(r, "ReduceSum", x, axes, keepdim=y.ndim == x.ndim),
     "log_softmax": lambda r, y, x, axes: r.node("LogSoftmax", x, axis=axes[0]) if len(axes) == 1 else None,
 }
+
+
+@_translates("variance")
+def _(r: Recorder, y: Tensor, x: Tensor, *, axes: Shape, divisor: float, root: bool) -> tuple[str, str]:
+    center = _reduce(r, "ReduceMean", wide := r.node("Cast", x, to=np.dtype(float)), axes)
+    centered = r.node("Sub", wide, center)
+    squares = _reduce(r, "ReduceSum", r.node("Mul", centered, centered), axes)
+    variance = r.node("Div", squares, np.array(divisor, float))
+    return r.node("Cast", r.node("Sqrt", variance) if root else variance, to=x.dtype), r.node(
+        "Cast", center, to=x.dtype
+    )
 
 
 @_translates("any")

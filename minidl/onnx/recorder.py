@@ -1,6 +1,5 @@
 """Watches one call of a model. What depends on the input becomes nodes, and all else is computed into constants."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,14 +12,13 @@ from minidl.onnx.graph import INPUT, OUTPUT, Graph, Node, Port
 from minidl.onnx.operators import TRANSLATIONS, UNLOADABLE
 from minidl.ops.creation import _choose, _draw
 from minidl.tensor import Tensor
-from minidl.tensor.core import Storage
 from minidl.tensor.fusable import Fusable
 from minidl.tensor.modes import OpSettings, Watcher, no_grad, switched, watched_by, watchers
 from minidl.tensor.primitive import Kind, Op, apply
+from minidl.tensor.storage import Storage
 from minidl.tensor.writes import overwrite
 
-_READERS = ("item", "tolist", "numpy")  # the methods by which values leave the ops. `if x` and `float(x)` call item
-_State = tuple[Storage, int, int]
+_State = tuple[Storage, int]
 
 
 class Refusal(ValueError):
@@ -36,8 +34,7 @@ class _Varying(NamedTuple):
 
 
 def _state(x: Tensor) -> _State:
-    """The checksum shows a write through `.array`, which the version does not count."""
-    return x._storage, x._storage.version, zlib.crc32(move(x.array, CPU).ravel("K"))
+    return x._storage, x._storage.version
 
 
 def record(model: Module, x: Tensor) -> Graph:
@@ -45,20 +42,15 @@ def record(model: Module, x: Tensor) -> Graph:
     recorder = Recorder(model)
     recorder.graph.ports[INPUT] = Port(x.dtype, x.shape)
     recorder.follow(x, INPUT)
-    try:
-        with no_grad(), watched_by(recorder):
-            y = model(x)
-    finally:
-        for varying in recorder.varying.values():  # the model may have kept some
-            for reader in _READERS:
-                delattr(varying.tensor, reader)
+    with no_grad(), watched_by(recorder):
+        y = model(x)
     if not isinstance(y, Tensor):
         raise TypeError(f"cannot export a model that returns a {type(y).__name__}. It must return one Tensor.")
     recorder.origin = "the model's output"
     recorder.graph.nodes.append(Node("Identity", (recorder.name_of(y),), (OUTPUT,), {}, recorder.origin))
     recorder.graph.ports[OUTPUT] = Port(y.dtype, y.shape)
     recorder.graph.prune()
-    recorder.graph.recorded_bytes = sum(each.tensor.array.nbytes for each in recorder.varying.values())
+    recorder.graph.recorded_bytes = sum(each.tensor._array.nbytes for each in recorder.varying.values())
     return recorder.graph
 
 
@@ -100,8 +92,7 @@ class Recorder(Watcher):
             return self._overwrite(*inputs)
         with switched(watchers, ()):
             outputs = apply(op, inputs, settings)
-        indices = getattr(settings.get("index"), "arrays", ())
-        if not any(map(self.varies, inputs)) and not any(self.source_of(part) is not None for part in indices):
+        if not any(map(self.varies, inputs)):
             if op.kind is Kind.VIEW and id(inputs[0]) in self._labels:
                 self._labels[id(outputs[0])] = outputs[0], self._labels[id(inputs[0])][1]
             return outputs
@@ -127,11 +118,11 @@ class Recorder(Watcher):
 
     def follow(self, tensor: Tensor, name: str) -> None:
         self.varying[id(tensor)] = _Varying(tensor, name, _state(tensor))
-        vars(tensor).update(dict.fromkeys(_READERS, self._refuse_to_read))
 
-    def _refuse_to_read(self) -> NoReturn:
-        self.origin = self._place()
-        self.refuse("it reads values with `if`, item() or numpy(). Compute with minidl's ops, such as where().")
+    def reading(self, tensor: Tensor, is_used: bool) -> None:
+        if is_used and self.varies(tensor):
+            self.origin = self._place()
+            self.refuse("it reads values with `if`, item(), numpy() or .array. Compute with ops, such as where().")
 
     def _place(self) -> str:
         path, layer = self._layers[-1]
@@ -162,21 +153,13 @@ class Recorder(Watcher):
                 self._constants[key] = x, self.constant(x, x.shape)
             return self._constants[key][1]
         if id(x) not in self.varying or self.varying[id(x)].state != _state(x):
-            self.refuse("its input was changed in place through a view, .data or .array. Compute a new tensor instead.")
+            self.refuse("its input was changed in place through a view or .data. Compute a new tensor instead.")
         return self.varying[id(x)].name
 
     def constant(self, x: Tensor, shape: Sequence[int]) -> str:
         """A tensor that does not vary, in another shape, and under the name of its parameter or buffer."""
         label = self._labels[id(x)][1] if id(x) in self._labels else "constant"
-        return self.graph.constant(label, np.array(move(x.array, CPU)).reshape(shape))
-
-    def source_of(self, positions: Any) -> Tensor | None:
-        """The varying tensor that an index array was copied from. Indexing takes it as a setting, not as an input."""
-        if not isinstance(positions, slice):
-            for tensor, _, _ in reversed(self.varying.values()):
-                if tensor.dtype.kind in "iu" and tensor.shape == positions.shape and (tensor.array == positions).all():
-                    return tensor
-        return None
+        return self.graph.constant(label, np.array(move(x._array, CPU)).reshape(shape))
 
     def refuse(self, reason: str) -> NoReturn:
         raise Refusal(f"cannot export {self.origin}: {reason}")

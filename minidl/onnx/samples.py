@@ -7,6 +7,7 @@ from minidl.layers import Module
 from minidl.onnx.graph import Graph
 from minidl.onnx.recorder import Refusal, record
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 from minidl.tensor.modes import no_grad
 
 _SMALL, _LARGE = (3, 4, 7), (33, 129, 513, 2049)
@@ -38,10 +39,10 @@ def _depends_on_the_other_samples(model: Module, batch: Tensor) -> bool:
 
 def _batch_like(example: Tensor, size: int) -> Tensor:
     """Each batch has other values, so that one which reaches the output by way of NumPy cannot pass for a constant."""
-    rng, values = np.random.default_rng(size), move(example.array, CPU)
+    rng, values = np.random.default_rng(size), move(example._read(), CPU)
     batch = rng.choice(values, size)
     if batch.dtype.kind == "f":
         batch = rng.normal(batch, values.std(dtype=float) or 1).astype(batch.dtype)
     else:  # such as tokens, of which only those in the example are known to be valid
         batch = rng.choice(values.ravel(), batch.shape)
-    return Tensor(move(batch, example.device))
+    return wrap(move(batch, example.device))

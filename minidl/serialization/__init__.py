@@ -16,6 +16,7 @@ import numpy as np
 from minidl.backend.device import CPU, Device, is_array, move
 from minidl.support.system import replace_file
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 
 _FORMAT_VERSION = 1
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -85,11 +86,11 @@ def load(
 def _placing(map_location: Any) -> Callable[[np.ndarray, str], Tensor]:
     """What makes a tensor of an array, given the device that it was saved from."""
     if callable(map_location):
-        return lambda array, _: Tensor(array) if (moved := map_location(Tensor(array), CPU)) is None else moved
+        return lambda array, _: wrap(array) if (moved := map_location(wrap(array), CPU)) is None else moved
     if isinstance(map_location, Mapping):
-        return lambda array, origin: Tensor(move(array, Device(map_location.get(origin, CPU))))
+        return lambda array, origin: wrap(move(array, Device(map_location.get(origin, CPU))))
     device = Device(map_location or CPU)
-    return lambda array, _: Tensor(move(array, device))
+    return lambda array, _: wrap(move(array, device))
 
 
 def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
@@ -105,7 +106,7 @@ def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) ->
         return items if isinstance(value, list) else {"tuple": items}
 
     key = ".".join(map(str, path)) or "value"
-    array = value.array if isinstance(value, Tensor) else value
+    array = value._read() if isinstance(value, Tensor) else value
     if not is_array(array) or array.dtype.kind not in "fiub":
         raise TypeError(
             f"cannot save the {type(value).__name__} at {key!r}: a checkpoint holds tensors, numbers, strings and "

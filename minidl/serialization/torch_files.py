@@ -157,7 +157,7 @@ class _TensorReader(Reader):
             dtype = np.dtype("float32") if storage.kind == _BFLOAT16 else _ELEMENTS[storage.kind]
         self.reserve(math.prod(shape) * dtype.itemsize)
         tensor = Tensor(np.empty(shape, dtype), requires_grad=requires_grad is True)
-        self.cuts[tensor] = _Cut(tensor.array, storage, _sizes([offset])[0], _sizes(strides))
+        self.cuts[tensor] = _Cut(tensor._array, storage, _sizes([offset])[0], _sizes(strides))
         return tensor
 
     def note_parameter(self, tensor: Tensor, requires_grad: Any, *_hooks_and_attributes: Any) -> Parameter:

@@ -13,7 +13,7 @@ from minidl.tensor.places import Shape
 Dims: TypeAlias = int | Sequence[int] | None
 Pair: TypeAlias = int | Sequence[int]
 
-_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "input": "x", "x": "input"}
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "input": "x"}
 
 
 def checked(function: Function) -> Function:

@@ -429,10 +429,14 @@ class Methods:
 
     def type(self: Tensor, dtype: np.dtype | str | None = None, non_blocking: builtins.bool = False) -> Any:
         """This tensor with a dtype; or, without one, the name of its type in PyTorch, which is accepted too."""
-        names = {f"torch.{'cuda.' * self.is_cuda}{name}Tensor": np.dtype(code) for code, name in _TYPE_NAMES.items()}
+        names = {
+            f"{prefix}.{name}Tensor": (device, np.dtype(code))
+            for prefix, device in (("torch", CPU), ("torch.cuda", CUDA))
+            for code, name in _TYPE_NAMES.items()
+        }
         if dtype is None:
-            return next(name for name, own in names.items() if own == self.dtype)
-        return self.to(dtype=names.get(dtype, dtype))  # type: ignore[arg-type]
+            return next(name for name, own in names.items() if own == (self.device, self.dtype))
+        return self.to(*names[dtype]) if isinstance(dtype, str) and dtype in names else self.to(dtype=dtype)
 
     def type_as(self: Tensor, other: Tensor) -> Tensor:
         return self.to(other)

@@ -10,6 +10,7 @@ from minidl.backend.device import Array, Device, move
 from minidl.data import ImageData, Split, augment, load
 from minidl.support.specs import Given
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 from minidl.training.settings import Settings
 
 _VALUES_AT_ONCE = 2**20
@@ -86,7 +87,7 @@ class Batches:
             images = scale(self.images[chosen])
             rng = stream(settings.seed, AUGMENTATION, epoch * len(self) + number)
             images = augment(images, rng, flip=settings.flip, crop=settings.crop, cutout=settings.cutout)
-            yield Tensor(images), Tensor(self.labels[chosen])
+            yield wrap(images), wrap(self.labels[chosen])
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:

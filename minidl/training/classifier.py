@@ -19,6 +19,7 @@ from minidl.ops.creation import tensor, zeros
 from minidl.speed import traced
 from minidl.support.specs import Given
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 from minidl.tensor.modes import autocast, no_grad
 from minidl.training.batches import Inputs
 from minidl.training.models import build_model
@@ -72,7 +73,7 @@ class Classifier:
         count = math.ceil(len(images) / max(self.settings.batch_size, _LEAST_BATCH))
         for number in range(count):  # even parts, as a norm without running statistics cannot take a leftover of one
             part = slice(len(images) * number // count, len(images) * (number + 1) // count)
-            scores = self.scores(Tensor(self.inputs.scale(images[part], self.settings)))
+            scores = self.scores(wrap(self.inputs.scale(images[part], self.settings)))
             result[part] = scores.double().log_softmax(1).cpu().numpy()
         return result
 
@@ -90,7 +91,7 @@ class Classifier:
 
     def load_weights(self, path: str) -> None:
         """Copy in a state_dict from a safetensors file, such as PyTorch or an earlier run wrote."""
-        state = serialization.load(Path(path).expanduser())
+        state = serialization.load(Path(path).expanduser(), weights_only=False)
         if not isinstance(state, dict):
             raise ValueError(f"{path} holds a {type(state).__name__}, not a state_dict")
         self.model.load_state_dict(state["model"] if isinstance(state.get("model"), dict) else state)

@@ -19,6 +19,7 @@ from minidl.ops.creation import tensor
 from minidl.ops.distributed import Communicator, all_reduce
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
+from minidl.tensor.core import wrap
 from minidl.tensor.modes import no_grad
 
 __all__ = ["DataParallel", "all_reduce", "shard", "world"]
@@ -134,7 +135,7 @@ class DataParallel:
     @no_grad()
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         tensors = list(tensors)
-        arrays = self.comm.bcast([move(t.array, CPU) for t in tensors] if is_first(self.comm) else None)
+        arrays = self.comm.bcast([move(t._read(), CPU) for t in tensors] if is_first(self.comm) else None)
         if not is_first(self.comm):
             for target, array in zip(tensors, arrays, strict=True):
-                target.copy_(Tensor(array).to(target.device))
+                target.copy_(wrap(array).to(target.device))

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.random import default_generator
+from minidl.speed import uncompiled
 from minidl.support.nesting import leaves
 from minidl.tensor import Tensor
 from minidl.tensor.core import Node
-from minidl.tensor.modes import grad_mode, watchers
+from minidl.tensor.modes import grad_mode, hidden_from, no_grad, watchers
 
 __all__ = ["checkpoint"]
 
@@ -34,10 +35,24 @@ def checkpoint(
     """`function(*args, **kwargs)`, which the backward pass calls again, with the same random numbers.
 
     So, as in PyTorch, a batch norm in it updates its running statistics twice. If the second call gives another result,
-    the backward pass raises. Under `compile`, `capture` or a `Tape`, this is a plain call. The two keywords are hints.
+    the backward pass raises. A compiled model runs it as plain code. The two keywords are hints about speed.
     """
-    if not grad_mode.get() or watchers.get() or _is_second_run.get():
+    if not grad_mode.get() or _is_second_run.get():
         return function(*args, **kwargs)
+    with uncompiled():
+        return (_twice if watchers.get() else _forgetfully)(function, args, kwargs)
+
+
+def _twice(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A Tape or `capture` needs the whole graph. The second call comes at once, and only moves the statistics."""
+    random_state, result = default_generator.get_state(), function(*args, **kwargs)
+    default_generator.set_state(random_state)
+    with no_grad(), hidden_from(lambda watcher: watcher.wants_plain_ops):
+        function(*args, **kwargs)
+    return result
+
+
+def _forgetfully(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     modes, random_state = contextvars.copy_context(), default_generator.get_state()
     modes.run(_is_second_run.set, True)
     result, nodes = _record(function, args, kwargs)

@@ -9,6 +9,8 @@ import pytest
 
 from minidl.backend import seam
 
+needs_fast = pytest.mark.skipif(seam.part("compiler") is None, reason="fast/ has been removed")
+
 
 @seam.kernel
 def example(x):
@@ -38,13 +40,9 @@ def test_a_kernel_that_fails_does_not_fall_back():
     ("prelude", "choice", "expected"),
     [
         ("", "reference", "2.0 MINIDL_KERNELS=reference is set"),
-        ("import sys; sys.modules['numba'] = None;", "", "2.0 numba is not installed"),
-        (
-            "import sys; sys.modules['numba'] = n = type(sys)('n'); n.__version__ = '0.60.0';",
-            "",
-            "2.0 numba 0.60.0 is too old",
+        pytest.param(
+            "import sys; sys.modules['llvmlite'] = None;", "", "Install minidl with the extra fast", marks=needs_fast
         ),
-        ("import sys; sys.modules['llvmlite'] = None;", "", "2.0 numba "),
         ("", "quick", "ValueError: MINIDL_KERNELS is 'quick'"),
     ],
 )

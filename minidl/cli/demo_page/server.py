@@ -28,7 +28,6 @@ from minidl.data import Split
 from minidl.data.files import DataError, File
 from minidl.data.images import SUFFIXES, decode
 from minidl.training import Classifier
-from minidl.training.batches import Inputs
 from minidl.training.drawings import has_dark_ground, read_drawing
 
 MOST_BYTES = 32 * 2**20
@@ -83,20 +82,21 @@ class DemoServer(ThreadingTCPServer):
                 image = self.examples.images[_number(options, "example", len(self.examples))]
             else:
                 file = File(PurePath(options.get("name", "This file")), len(content), lambda: content)
-                image = _read(file, self.classifier.inputs, "drawing" in options)
+                image = _read(file, self.classifier, "drawing" in options)
             if image is None:
                 return {"words": "Blank: no ink was found"}
             return views.answer(self.classifier, image, target)
 
 
-def _read(file: File, inputs: Inputs, is_drawing: bool) -> np.ndarray | None:
+def _read(file: File, classifier: Classifier, is_drawing: bool) -> np.ndarray | None:
+    inputs = classifier.inputs
     if file.read_raw().startswith(b"\x1f\x8b"):  # it would be unpacked, far past the limit on uploads
         raise ValueError(f"{file.path} is a gzip archive. Unpack it first.")
     channels, *size = inputs.shape
     try:
         if is_drawing:
             return read_drawing(file, inputs)
-        return np.broadcast_to(decode(file, (3 if channels == 3 else 1, *size)), inputs.shape)
+        return np.broadcast_to(decode(file, (3 if channels == 3 else 1, *size), classifier.white), inputs.shape)
     except DataError:
         if file.name.endswith(SUFFIXES):
             raise

@@ -98,13 +98,8 @@ def types_on(device: str) -> SimpleNamespace:
 def extend_tensor() -> None:
     """Give Tensor the few spellings that only scripts use."""
     convert = Tensor.type
-    kinds = {f"torch.{name}": kind for name, kind in vars(types_on("cpu")).items()}
-    kinds |= {f"torch.cuda.{name}": kind for name, kind in vars(types_on("cuda")).items()}
 
     def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
-        if dtype is None:
-            return next(name for name, kind in kinds.items() if isinstance(self, kind))
-        dtype = kinds.get(dtype, dtype)
         return self.to(dtype.device, dtype.dtype) if isinstance(dtype, _TensorType) else convert(self, dtype)
 
     for name, value in {"type": type_, "is_xpu": False, "is_mps": False, "is_sparse": False}.items():

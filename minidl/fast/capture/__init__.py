@@ -68,7 +68,7 @@ class _Case:
             self.inputs = [wrap(tensor._array.copy()) for tensor in data]
             inputs = iter(self.inputs)
             args, kwargs = map_leaves(lambda leaf: next(inputs) if _is_data(leaf) else leaf, arguments)
-            (self._record if self.warm else self._warm_up)(lambda: step(*args, **kwargs))
+            (self._record if self.warm else self._warm_up)(functools.partial(step, *args, **kwargs))
         for given, own in zip(data, self.inputs, strict=True):
             if own._storage.version:  # the step wrote to its argument
                 overwrite(own, given)
@@ -91,6 +91,7 @@ class _Case:
 
         graph = Graph()
         footprint = Footprint(graph, self.footprint)
+        footprint.variables.follow(run)
         try:
             with graph.recording(), footprint.watching():
                 self.outputs = run()

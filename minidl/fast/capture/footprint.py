@@ -15,17 +15,19 @@ import numpy as np
 from minidl.backend.device import Array, array_module, is_array
 from minidl.fast.capture.operands import Operands
 from minidl.fast.capture.tripwires import tripwires
+from minidl.fast.capture.variables import Variables
 from minidl.layers.module import Module
 from minidl.optim import Optimizer
 from minidl.optim.update import Update
 from minidl.tensor import Tensor
-from minidl.tensor.core import Node, Storage
+from minidl.tensor.core import Node, wrap
 from minidl.tensor.modes import OpSettings, Watcher, watched_by, watchers
 from minidl.tensor.primitive import Op
+from minidl.tensor.storage import Storage
 from minidl.tensor.writes import Write, overwrite
 
 _ABSENT = object()
-_ARRAY, _NODE, _MODE = map(operator.itemgetter, ["array", "_node", "training"])
+_ARRAY, _NODE, _MODE = map(operator.itemgetter, ["_array", "_node", "training"])
 
 
 class _Container(NamedTuple):
@@ -57,7 +59,7 @@ class _Held(NamedTuple):
     requires_grad: bool
 
     def restore(self) -> None:
-        self.tensor._array, self.tensor._storage = self._array, self.storage
+        self.tensor._array, self.tensor._storage = self.array, self.storage
 
 
 class _Grad(NamedTuple):
@@ -123,6 +125,7 @@ class Footprint(Watcher):
         self._start = Node(None, np.empty(0)).number  # higher numbers were given out during the step
         self._snapshot: _Snapshot | None = None
         self._scheduled: list[_Container] = []  # the optimizers' groups, which change too often for the snapshot
+        self.variables = Variables()
         self.operands: Operands = Operands(graph, earlier.operands if earlier else None)
         for holder in earlier._holders.values() if earlier else ():
             self._watch(holder)
@@ -177,6 +180,7 @@ class Footprint(Watcher):
                 self._modes.append(holder.training)
                 self._irrelevant |= {id(holder._hooks), id(holder._buffer_is_saved)}  # the hooks are a level further in
             self._remember(type(holder).__name__, vars(holder))
+            self.variables.follow(type(holder))
 
     def _remember(self, owner: str, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -200,7 +204,7 @@ class Footprint(Watcher):
         """
         writes = []
         for held in self._held.values():
-            if held.tensor._array is not held._array and _alike(held.tensor._array, held._array):
+            if held.tensor._array is not held.array and _alike(held.tensor._array, held.array):
                 writes.append((held.tensor, held.tensor._array.copy()))
                 held.restore()
         for container in self._containers.values():
@@ -211,7 +215,7 @@ class Footprint(Watcher):
         if writes:
             self._part_new_tensors_from([tensor._array for tensor, _ in writes])
         for tensor, values in writes:
-            overwrite(Tensor(values), tensor)
+            overwrite(wrap(values), tensor)
         for holder in self._newcomers.values():
             self._watch(holder)
         self._read_grads = [grad for grad in self._grads.values() if grad.read]
@@ -221,8 +225,8 @@ class Footprint(Watcher):
     def _part_new_tensors_from(self, targets: list[Array]) -> None:
         """After `state["previous"] = p.data; p.data = ...`, the write to p's old memory must not reach "previous"."""
         for key, held in Footprint(earlier=self)._held.items():
-            if key not in self._held and any(_overlap(held._array, target) for target in targets):
-                held.tensor.data = Tensor(held._array.copy())
+            if key not in self._held and any(_overlap(held.array, target) for target in targets):
+                held.tensor.data = wrap(held.array.copy())
 
     def undo(self) -> None:
         """Put back what a failed recording has assigned, since those tensors were never computed."""
@@ -239,7 +243,8 @@ class Footprint(Watcher):
 
     def change_by_step(self) -> str | None:
         """What the step itself changed on the Python side, which no replay would do again."""
-        return self.operands.change() or self._change(self._containers.values(), set()) or self._replaced_tensor()
+        change = self.operands.change() or self.variables.change()
+        return change or self._change(self._containers.values(), set()) or self._replaced_tensor()
 
     # Around a replay
 
@@ -251,7 +256,7 @@ class Footprint(Watcher):
 
     def change(self) -> str | None:
         """What has changed since the recording and makes its graph useless."""
-        if change := self.operands.change():
+        if change := self.operands.change() or self.variables.change():
             return change
         if self._snapshot and self._snapshot.still_holds():
             return self._change(self._scheduled, self._followed)

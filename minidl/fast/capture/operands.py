@@ -9,10 +9,11 @@ from minidl.backend.device import CPU, Array
 from minidl.layers.norm.running import _move_averages
 from minidl.ops.shapes import transfer
 from minidl.tensor import Tensor
-from minidl.tensor.core import Storage
+from minidl.tensor.core import wrap
 from minidl.tensor.dtypes import Number
 from minidl.tensor.modes import OpSettings, Watcher, watched_by
 from minidl.tensor.primitive import Op
+from minidl.tensor.storage import Storage
 
 
 class Operands(Watcher):
@@ -43,7 +44,7 @@ class Operands(Watcher):
         if self.graph and op is transfer:
             x = inputs[0]
             if not x.ndim and not x.requires_grad and x._storage in self._constants:
-                return [Tensor(settings["target"].xp.full((), x._array.item(), x.dtype))]
+                return [wrap(settings["target"].xp.full((), x._array.item(), x.dtype))]
         return None
 
     def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:

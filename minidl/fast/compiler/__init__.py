@@ -9,6 +9,6 @@ region                    runs those loops, forward and backward
 """
 
 from minidl.fast.compiler.report import report
-from minidl.fast.compiler.tracer import traced
+from minidl.fast.compiler.tracer import paused, traced
 
-__all__ = ["report", "traced"]
+__all__ = ["paused", "report", "traced"]

@@ -4,6 +4,7 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from minidl.backend import seam
@@ -29,6 +30,14 @@ def traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if watcher.wants_plain_ops or isinstance(watcher, Tracer):
             return function(*args, **kwargs)
     return Tracer().run(function, args, kwargs)
+
+
+def paused() -> AbstractContextManager[None]:
+    """Compute what has been put off, and put nothing off inside this block."""
+    for watcher in watchers.get():
+        if isinstance(watcher, Tracer):
+            watcher.flush()
+    return hidden_from(lambda watcher: isinstance(watcher, Tracer))
 
 
 class Tracer(Watcher):
@@ -134,8 +143,7 @@ class Tracer(Watcher):
     def _run_alone(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any] | None:
         if op.kind is Kind.SOURCE:
             return None
-        self.flush()  # it may be a Function, whose code may do anything
-        with hidden_from(lambda watcher: watcher is self):
+        with paused():  # it may be a Function, whose code may do anything
             self._refused(op, "a program has no kernel for it")
             return apply(op, inputs, settings)
 

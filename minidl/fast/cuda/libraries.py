@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,6 +51,8 @@ def _why_unusable(name: str, load: Callable[[str], Any] | None = None) -> str | 
 def why_no_cudnn() -> str | None:
     """Load cuDNN 9, or say why that fails."""
     reason = _why_unusable("cudnn")
+    if not reason and _open("cudnn").cudnnGetVersion() >= 91100 and int(cupy.cuda.Device().compute_capability) < 75:
+        reason = 'too new for a card before Turing: install "nvidia-cudnn-cu12<9.11"'
     return reason and f"{reason}, and convolutions are slow without it"
 
 
@@ -68,9 +71,25 @@ def _cudnn_version() -> str:
 
 
 def per_thread(make: Callable[[], Session]) -> Callable[[], Session]:
-    """Keep one result for each thread and GPU. A handle belongs to one GPU, and holds its caller's stream."""
-    cached = functools.cache(lambda thread, device: make())
-    return lambda: cached(threading.get_ident(), cupy.cuda.runtime.getDevice())
+    """Keep one result for each thread and GPU. A handle belongs to one GPU, and holds its caller's stream.
+
+    When a thread ends, its results go to the next one, since each holds much memory.
+    """
+    local, idle = threading.local(), list[dict[int, Session]]()
+
+    def get() -> Session:
+        if not hasattr(local, "sessions"):
+            try:
+                local.sessions = idle.pop()
+            except IndexError:
+                local.sessions = {}
+            local.witness = set[int]()  # any object that dies with the thread
+            weakref.finalize(local.witness, idle.append, local.sessions)
+        if (device := cupy.cuda.runtime.getDevice()) not in local.sessions:
+            local.sessions[device] = make()
+        return local.sessions[device]
+
+    return get
 
 
 def call(function: str, *arguments: Any) -> None:

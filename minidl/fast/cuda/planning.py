@@ -13,6 +13,7 @@ import cupy
 
 from minidl.backend import seam
 from minidl.fast import Unsupported
+from minidl.fast.compiler.lowering import HALVING
 from minidl.fast.compiler.plans import InTurn, is_lone
 from minidl.fast.compiler.region import Region
 from minidl.fast.compiler.stages import stages

@@ -21,7 +21,8 @@ from minidl.fast.cuda.launch import THREADS, blocks_for, preamble
 _STORED = {np.dtype(name): c for name, c in [("f2", "Half"), ("f4", "float"), ("f8", "double"), ("?", "bool")]}
 DTYPES = frozenset(_STORED)
 OPTIONS = ("--std=c++17", "--fmad=false")  # the backward pass computes values again, and must get the same bits
-_ENOUGH_THREADS, _MOST_SHARES, _LEAST_TERMS = 2**17, 1024, 8
+_ENOUGH_THREADS, _LEAST_TERMS = 2**17, 8
+_MOST_SHARES = 1024  # that one thread combines at the end; more take another round
 _FEW_TERMS = 64  # a thread's longer sum is carried in float64, which most cards do at 1/32 of the speed or less
 _STARTS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "less_equal": "<="}
@@ -72,7 +73,7 @@ def _kept(nest: Nest) -> Position:
     return next((result for result in nest.results if result.combine), nest.results[0]).position
 
 
-def _kernels(nest: Nest) -> Iterator[_Kernel]:
+def _kernels(nest: Nest, most_shares: int = _ENOUGH_THREADS) -> Iterator[_Kernel]:
     """A kernel for each set of loops that some results combine along. The first also does the plain stores."""
     groups: dict[tuple[bool, ...], list[Result]] = defaultdict(list)
     for result in sorted(nest.results, key=lambda result: not result.combine):
@@ -82,7 +83,7 @@ def _kernels(nest: Nest) -> Iterator[_Kernel]:
     for is_kept, results in groups.items():
         own = nest._replace(results=tuple(results))
         span = own.span(_kept(own))
-        shares = min(math.prod(nest.lengths) // span // _LEAST_TERMS, _ENOUGH_THREADS // span, _MOST_SHARES)
+        shares = min(math.prod(nest.lengths) // span // _LEAST_TERMS, _ENOUGH_THREADS // span, most_shares)
         if shares <= 1:
             yield _Kernel(own.merged())
             continue
@@ -97,7 +98,8 @@ def _kernels(nest: Nest) -> Iterator[_Kernel]:
                 loads.append(Step("load", partial.dtype, buffer=partial, position=Position(0, (*dense, span))))
         yield _Kernel(nest._replace(results=tuple(results)).merged(), shares)
         finish = Nest((*nest.lengths, shares), tuple(loads), tuple(ends))
-        yield _Kernel(finish.picking([loop for loop, used in enumerate((*is_kept, True)) if used]).merged())
+        finish = finish.picking([loop for loop, used in enumerate((*is_kept, True)) if used]).merged()
+        yield from _kernels(finish, _MOST_SHARES) if shares > _MOST_SHARES else [_Kernel(finish)]
 
 
 def _definition(nest: Nest, shares: int) -> str:
@@ -115,13 +117,14 @@ def _definition(nest: Nest, shares: int) -> str:
     # Neighbouring threads go along the innermost loop, so that they read neighbouring memory.
     is_last_kept = not strides or strides[-1]
     own, share = (f"n % {span}u", f"n / {span}u") if is_last_kept else (f"n / {shares}u", f"n % {shares}u")
-    lines = [f"if (thread_number() >= {span * shares}) return;", "unsigned n = thread_number();"]
-    lines += [f"unsigned own = {own}, share = {share};", *counters("own", True)]
+    whole = "unsigned" if math.prod(nest.lengths) < 2**31 else "Index"  # dividing 32 bits is much faster
+    lines = [f"if (thread_number() >= {span * shares}) return;", f"{whole} n = thread_number();"]
+    lines += [f"{whole} own = {own}, share = {share};", *counters("own", True)]
     for name, result in reductions.items():
         is_long_sum = result.combine == "sum" and terms > _FEW_TERMS * shares
         c_type = "double" if is_long_sum or nest.steps[result.step].dtype == np.float64 else "float"
         lines.append(f"{c_type} {name} = {_literal(_STARTS[result.combine or ''], c_type)};")
-    lines += [f"for (unsigned term = share; term < {terms}u; term += {shares}u) {{", *counters("term", False)]
+    lines += [f"for ({whole} term = share; term < {terms}u; term += {shares}u) {{", *counters("term", False)]
     for i, step in enumerate(nest.steps):
         lines.append(f"{_computed(step.dtype)} v{i} = {_expression(step, names)};")
     lines += [f"{names[r.buffer]}[{_index(r.position)}] = v{r.step};" for r in nest.results if not r.combine]

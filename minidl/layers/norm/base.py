@@ -4,7 +4,8 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import ones, zeros
 from minidl.tensor import Tensor
 from minidl.tensor.core import require_tensor

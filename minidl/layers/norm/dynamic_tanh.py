@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from minidl.layers.module import Parameter, placeable
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import AffineNorm, check_channels, check_last_axes, check_number, per_channel
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import full, zeros
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import shape_of

@@ -1,6 +1,6 @@
 """EvoNorm (arXiv:2004.02967): two layers, found by search, that stand in for both norm and activation."""
 
-from minidl.layers.module import Parameter, placeable
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import (
     AffineNorm,
     batch_axes,
@@ -13,6 +13,7 @@ from minidl.layers.norm.base import (
 )
 from minidl.layers.norm.batch import batch_count
 from minidl.layers.norm.running import RunningNorm, read_running
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import ones
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import widened

@@ -1,7 +1,8 @@
 """Filter response normalization with its thresholded linear unit (arXiv:1911.09737)."""
 
-from minidl.layers.module import Parameter, placeable
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import AffineNorm, check_channels, checked_eps, map_axes, per_channel
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import zeros
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from minidl.layers.module import Parameter, placeable
+from minidl.layers.module import placeable
 from minidl.layers.norm.base import check_channels, has_maps, map_axes, per_channel
 from minidl.layers.norm.batch import batch_count
 from minidl.layers.norm.running import RunningNorm, read_running
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import ones
 from minidl.ops.normalization import apply_statistics
 from minidl.tensor import Tensor

@@ -4,8 +4,9 @@ from typing import Any, TypeVar
 
 from minidl.layers.conv import ConvTranspose2d
 from minidl.layers.distances import normalize as unit
-from minidl.layers.module import Module, Parameter
+from minidl.layers.module import Module
 from minidl.layers.norm.base import check_number, checked_eps
+from minidl.layers.parameter import Parameter
 from minidl.ops.creation import randn
 from minidl.ops.normalization import normalize_over
 from minidl.tensor import Tensor

@@ -1,18 +1,25 @@
 import pytest
 
 from minidl.backend import seam
-from minidl.fast.compiler import plans, region, tracer
+from minidl.fast.compiler import fused, notes, plans
 
 
 @pytest.fixture
-def regions(monkeypatch):
-    """Makes even tiny tensors go through generated loops, on three threads. Gives the regions that have run."""
+def compiled_traces(monkeypatch):
+    """Has even tiny tensors compiled at once, on three threads. Gives the plans that have run on real arrays."""
     if reason := seam.why_not_fast("cpu"):
         pytest.skip(reason)
-    ran, execute = [], region.Region.execute
-    monkeypatch.setattr(region.Region, "execute", lambda self, *args: (ran.append(self), execute(self, *args)))
-    monkeypatch.setattr(plans, "WORTH_A_LOOP", 1)
-    monkeypatch.setattr(tracer, "_plans", tracer._Recent(256))
+    from minidl.fast.cpu.planned import recording
+
+    def execute(self, tensors, execute=fused.Fused.execute):
+        if recording.get() is None:
+            ran.append(self)
+        execute(self, tensors)
+
+    ran = []
+    monkeypatch.setattr(fused.Fused, "execute", execute)
+    monkeypatch.setattr(plans, "SMALL", 1)
+    monkeypatch.setattr(notes._tree, "root", notes.Note())
     monkeypatch.setattr("minidl.backend.threads._chosen", 3)
     monkeypatch.setattr("minidl.fast.cpu.team._WORK_FOR_A_THREAD", 100)
     return ran

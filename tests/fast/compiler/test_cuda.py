@@ -23,7 +23,7 @@ def images(seed, dtype="float32"):
     return minidl.tensor(np.random.default_rng(seed).normal(size=(5, 2, 8, 8)).astype(dtype), device="cuda")
 
 
-def test_a_compiled_model_trains_alike_inside_capture(cuda_device, regions):
+def test_a_compiled_model_trains_alike_inside_capture(cuda_device, compiled_traces):
     def losses(model, wrap):
         optimizer, labels = optim.SGD(model.parameters(), 0.1), minidl.tensor([0, 1, 2, 0, 1], device="cuda")
 
@@ -38,15 +38,15 @@ def test_a_compiled_model_trains_alike_inside_capture(cuda_device, regions):
 
     model = small_model().to("cuda")
     found = losses(minidl.compile(copy.deepcopy(model)), minidl.capture)
-    assert len(regions) == 2  # the other three steps were replayed
+    assert len(compiled_traces) == 2  # the other three steps were replayed
     np.testing.assert_allclose(found, losses(model, lambda step: step), rtol=1e-4)
 
 
-def test_float16_is_rounded_after_each_op_and_summed_in_float32(cuda_device, regions):
+def test_float16_is_rounded_after_each_op_and_summed_in_float32(cuda_device, compiled_traces):
     def function(x):
         return (x * 300 + 0.1).relu() / (x * 300).abs().mean((0, 2, 3), keepdim=True)
 
     x = images(0, "float16").requires_grad_()
     found, expected = minidl.compile(function)(x), function(x)
-    assert regions and found.dtype == minidl.float16
+    assert compiled_traces and found.dtype == minidl.float16
     np.testing.assert_allclose(found.tolist(), expected.tolist(), rtol=2e-3)

@@ -25,16 +25,16 @@ def compiled(function, *arrays):
 @pytest.mark.parametrize(
     "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sin", "sinh", "cosh", "arcsinh", "arctan"]
 )
-def test_a_function_is_within_a_few_units_in_the_last_place(name, regions):
+def test_a_function_is_within_a_few_units_in_the_last_place(name, compiled_traces):
     x = values()
     exact = (scipy.special.erf if name == "erf" else getattr(np, name))(x.astype(float)).astype(np.float32)
     np.testing.assert_allclose(compiled(getattr(minidl, name), x), exact, rtol=5e-7, atol=3e-45)
-    assert regions
+    assert compiled_traces
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_power_follows_c_at_the_edges(regions):
+def test_a_power_follows_c_at_the_edges(compiled_traces):
     edges = np.float32([0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.75, 7.3, np.inf, -np.inf, np.nan])
     x, exponent = (each.copy() for each in np.meshgrid(edges, edges))
     np.testing.assert_allclose(compiled(minidl.pow, x, exponent), x.astype(float) ** exponent, rtol=2e-6)
-    assert regions
+    assert compiled_traces

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from minidl.fast.compiler.patterns import apply_statistics_and_more, normalize_over_and_more
 
 import minidl
 from minidl.backend import seam
 from minidl.layers import functional as F
-from minidl.ops.normalization import normalize_over
+from minidl.ops.normalization import apply_statistics, normalize_over
 
 pytestmark = pytest.mark.skipif(bool(seam.why_not_fast("cpu")), reason=str(seam.why_not_fast("cpu")))
 
@@ -29,6 +28,9 @@ def three_threads():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("minidl.backend.threads._chosen", 3)
         patch.setattr("minidl.fast.cpu.team._WORK_FOR_A_THREAD", 100)
+        patch.setattr("minidl.fast.cpu.single._WORTH_A_CALL", 1)
+        patch.setattr("minidl.fast.cpu.products._TINY", 0)
+        patch.setattr(seam, "LARGE", 1)
         yield
 
 
@@ -119,15 +121,34 @@ def test_winograd_can_be_switched_off(monkeypatch):
     exact = F.conv2d(x.double(), w.double()).numpy()
     assert (F.conv2d(x, w).numpy() != exact).any()
     monkeypatch.setenv("MINIDL_WINOGRAD", "0")
-    assert (F.conv2d(x, w).numpy() == exact).all()
+    assert (F.conv2d(x, w[1:]).numpy() == exact[:, 1:]).all()  # a shape that has been planned keeps its method
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("outlier", [np.nan, np.inf, 1e4, 1e6, -1e9])
+@pytest.mark.parametrize("place", [(7, 6), (0, 0), (3, 4)])
+def test_winograd_keeps_an_outlier_to_its_own_windows(outlier, place):
+    rng = np.random.default_rng(0)
+    x, dy = rng.normal(size=(2, 8, 16, 16, 16)).astype(np.float32)
+    w = rng.normal(size=(16, 16, 3, 3)).astype(np.float32) / 12
+    x[(2, 11, *place)] = outlier
+    dy[2] = 0  # as if that sample were masked
+
+    def outcome(dtype):
+        y = F.conv2d(minidl.tensor(x, dtype), weight := minidl.tensor(w, dtype, requires_grad=True), padding=1)
+        y.backward(minidl.tensor(dy, dtype))
+        return y.detach().numpy(), weight.grad.numpy() / 40
+
+    for got, want in zip(outcome(minidl.float32), outcome(minidl.float64), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-3)
 
 
 @generated
 @given(*[st.sampled_from([1, 5, 17, 64, 130, 400, 1100])] * 3, st.booleans(), st.booleans(), layouts)
 def test_matmul(m, k, n, turn_a, turn_b, layout):
-    assume(2**15 < m * k * n < 2**26)
+    assume(m * k * n < 2**26)
     shapes = [(k, m) if turn_a else (m, k), (n, k) if turn_b else (k, n)]
-    check("matrix_product", lambda a, b: (a.T if turn_a else a) @ (b.T if turn_b else b), shapes, layout)
+    check("matmul", lambda a, b: (a.T if turn_a else a) @ (b.T if turn_b else b), shapes, layout)
 
 
 @generated
@@ -153,28 +174,28 @@ def test_nan_wins_a_max_pool_and_passes_a_relu():
     check("max_pool relu", lambda x: F.max_pool2d(x.relu(), 2), [x])
 
 
-@settings(generated, max_examples=150)
+@generated
 @given(
     st.sampled_from(["batch", "instance", "layer", "group"]),
     batch_sizes,
     channel_counts,
     pairs(2, 8),
     st.integers(0, 2),
-    *[st.booleans()] * 4,
+    *[st.booleans()] * 2,
     layouts,
 )
-def test_normalize(kind, n, c, size, parameters, center, unbiased, relu, pool, layout):
+def test_normalize(kind, n, c, size, parameters, center, unbiased, layout):
     x_shape, axes, affine_shape = {
         "batch": ((n, c, *size), (0, 2, 3), (c, 1, 1)),
         "instance": ((n, c, *size), (2, 3), (c, 1, 1)),
         "layer": ((n, c, *size), (1, 2, 3), (c, 1, 1)),
         "group": ((n, 2, c, *size), (2, 3, 4), (2, c, 1, 1)),
     }[kind]
-    options = {"axes": axes, "eps": 1e-3, "center": center, "correction": int(unbiased), "relu": relu, "pool": pool}
+    options = {"axes": axes, "eps": 1e-3, "center": center, "correction": int(unbiased)}
     shapes = [x_shape] + [affine_shape] * parameters
     check(
-        "normalize_over_and_more",
-        lambda x, weight=None, bias=None: normalize_over_and_more(x, weight, bias, **options),
+        "normalize_over",
+        lambda x, weight=None, bias=None: normalize_over(x, weight, bias, **options),
         shapes,
         layout,
     )
@@ -197,13 +218,13 @@ def test_a_large_mean_or_an_outlier_costs_no_accuracy(axes):
 
 
 @generated
-@given(batch_sizes, channel_counts, pairs(2, 8), st.booleans(), st.booleans(), layouts)
-def test_apply_statistics(n, c, size, relu, pool, layout):
+@given(batch_sizes, channel_counts, pairs(2, 8), layouts)
+def test_apply_statistics(n, c, size, layout):
     vector = (c, 1, 1)
     arrays = [(n, c, *size), vector, np.random.default_rng(9).uniform(0.5, 2, vector), vector, vector]
     check(
-        "apply_statistics_and_more",
-        lambda *x: apply_statistics_and_more(*x, eps=1e-5, relu=relu, pool=pool),
+        "apply_statistics",
+        lambda *x: apply_statistics(*x, eps=1e-5),
         arrays,
         layout,
     )
@@ -225,19 +246,19 @@ def test_arithmetic_on_operands_in_different_layouts():
 
 
 @generated
-@given(st.sampled_from([3, 10, 16, 33]), pairs(12, 20))
+@given(st.sampled_from([6, 10, 16, 33]), pairs(12, 20))
 def test_flatten_and_clone_of_channels_last(c, size):
-    check("reshape copy", lambda x: x.flatten(1) + x.clone().view(20, -1), [(20, c, *size)], "channels-last")
+    check("row_major_copy copy", lambda x: x.flatten(1) + x.clone().view(20, -1), [(20, c, *size)], "channels-last")
 
 
 @generated
-@given(batch_sizes, channel_counts, st.sampled_from([1, 300]), layouts)
-def test_cross_entropy(n, classes, spread, layout):
+@given(batch_sizes, channel_counts, st.sampled_from([1, 300]), st.sampled_from([0, 0.1]), layouts)
+def test_cross_entropy(n, classes, spread, smoothing, layout):
     rng = np.random.default_rng(0)
     labels = minidl.tensor(rng.integers(-1, classes, n))
     check(
         "cross_entropy",
-        lambda x: F.cross_entropy(x, labels, ignore_index=-1),
+        lambda x: F.cross_entropy(x, labels, ignore_index=-1, label_smoothing=smoothing),
         [spread * rng.normal(size=(n, classes))],
         layout,
     )
@@ -269,14 +290,14 @@ def test_adam(name, options):
 @pytest.mark.parametrize("shape", [(40, 3, 17, 19), (1, 70, 23, 23), (700, 50, 1, 1)])
 @pytest.mark.parametrize("axes", [(0, 2, 3), (0,), (2, 3), (2,), (0, 3)])
 def test_sum(axes, shape):
-    has_rows = any(shape[axis] > 1 for axis in axes)
-    check("sum_over" * has_rows, lambda x: x.sum(axes), [shape], "channels-last")
+    check("sum", lambda x: x.sum(axes), [shape], "channels-last")
 
 
+@pytest.mark.parametrize("momentum", [0.3, None])
 @pytest.mark.parametrize("poison", [0, np.inf, np.nan])
-def test_running_statistics(poison):
+def test_running_statistics(poison, momentum):
     def statistics(dtype):
-        norm = minidl.nn.BatchNorm1d(5, momentum=0.3).to(dtype)
+        norm = minidl.nn.BatchNorm1d(5, momentum=momentum).to(dtype)
         batches = np.random.default_rng(0).normal(size=(3, 7, 5))
         batches[1, 2, 4] += poison
         for batch in batches:
@@ -288,18 +309,12 @@ def test_running_statistics(poison):
     np.testing.assert_allclose(statistics(minidl.float32), exact, atol=1e-6)
 
 
-@pytest.mark.parametrize("fitted", [True, False])
 @pytest.mark.parametrize("layout", ["row-major", "channels-last", "strided", "reversed"])
-def test_batched_products_and_linear_layers_on_tokens(layout, fitted, monkeypatch):
-    from minidl.fast.cpu import gemm
-
-    monkeypatch.setattr(gemm, "_WORTH_FITTING", 0 if fitted else 2**60)
-    gemm._plan.cache_clear(), gemm._batched_plan.cache_clear()
+def test_batched_products_and_linear_layers_on_tokens(layout):
     for shapes in [(3, 2, 18, 33), (3, 2, 33, 70)], [(2, 1, 17, 40), (3, 40, 32)], [(1, 400, 300), (300, 37)]:
-        check("matrix_product", lambda a, b: a @ b, shapes, layout)
+        check("matmul", lambda a, b: a @ b, shapes, layout)
     for shapes in [(2, 203, 40), (70, 40), (70,)], [(2, 3, 1500), (33, 1500), (33,)], [(4, 20), (700, 20), (700,)]:
         check("linear", F.linear, shapes, layout)
-    gemm._plan.cache_clear(), gemm._batched_plan.cache_clear()
 
 
 @pytest.mark.parametrize("layout", ["row-major", "channels-last", "strided"])
@@ -315,6 +330,30 @@ def test_the_gradients_of_slices_and_embeddings(layout):
 @pytest.mark.parametrize(
     "function", [F.gelu, lambda x: F.layer_norm(x, 70), lambda x: F.rms_norm(x, (61, 70), eps=0.1)]
 )
-def test_built_in_functions_that_compile_themselves(function):
-    assert function(minidl.randn(9, 61, 70, requires_grad=True)).grad_fn.name == "fused"
+def test_one_op_of_plain_code_gets_one_kernel_for_every_length(function, monkeypatch):
+    assert function(minidl.randn(9, 61, 70, requires_grad=True)).grad_fn.name in ("gelu", "normalize_over")
     check("", function, [(9, 61, 70)])
+    monkeypatch.setattr("minidl.fast.cpu.single.Region", None)  # so nothing more can be planned
+    check("", function, [(14, 61, 70)])
+
+
+@generated
+@given(
+    pairs(1, 3), *[st.sampled_from([1, 7, 32, 33, 70])] * 4, st.sampled_from(["", "causal", "bool", "float"]), layouts
+)
+def test_attention(batch, queries, keys, features, values, masking, layout):
+    shapes = [(*batch, queries, features), (*batch, keys, features), (*batch, keys, values)]
+    drawn = np.random.default_rng(5).normal(size=(batch[0], 1, queries, keys))
+    drawn[:, :, 0] = -np.inf  # a query that may look nowhere
+
+    def function(q, k, v):
+        mask = {"bool": minidl.tensor(drawn > -0.5), "float": minidl.tensor(drawn, q.dtype)}.get(masking)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=masking == "causal")
+
+    check("attention", function, shapes, layout)
+
+
+@pytest.mark.parametrize("layout", ["row-major", "channels-last", "reversed"])
+@pytest.mark.parametrize("dim", [0, 1, 3])
+def test_cat(dim, layout):
+    check("cat", lambda a, b: minidl.cat([a, b, a], dim), [(3, 20, 7, 9), (3, 20, 7, 9)], layout)

@@ -3,7 +3,7 @@
 import gc
 import multiprocessing
 import os
-import shutil
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -85,25 +85,39 @@ def test_a_container_limits_the_default_thread_count(files, limit, tmp_path):
     assert threads._container_limit(tmp_path) == limit
 
 
-def test_the_users_blas_setting_comes_back():
-    from threadpoolctl import ThreadpoolController
-
-    blas, x = ThreadpoolController().select(user_api="blas"), minidl.ones(100, 100).double()
-    with blas.limit(limits=2), ThreadPoolExecutor(4) as pool:
-        before = blas.info()
-        assert set(pool.map(lambda _: (x @ x).sum().item(), range(50))) == {1e6}
-        assert blas.info() == before
-
-
 def test_memory_is_reused_only_after_its_last_view_is_gone():
     from minidl.fast.cpu.buffers import Pool
 
     pool = Pool()
-    view = pool.empty(100, 1000)[:1].T
+    view = pool.empty(
+        (
+            100,
+            1000,
+        ),
+        minidl.float32,
+    )[:1].T
     address = view.ctypes.data
-    assert pool.empty(100, 1000).ctypes.data != address
+    assert (
+        pool.empty(
+            (
+                100,
+                1000,
+            ),
+            minidl.float32,
+        ).ctypes.data
+        != address
+    )
     del view
-    assert pool.empty(100, 1000).ctypes.data == address
+    assert (
+        pool.empty(
+            (
+                100,
+                1000,
+            ),
+            minidl.float32,
+        ).ctypes.data
+        == address
+    )
 
 
 def test_varying_shapes_do_not_grow_the_pool():
@@ -111,7 +125,13 @@ def test_varying_shapes_do_not_grow_the_pool():
 
     pool = Pool()
     for rows in np.random.default_rng(0).integers(20, 1000, 500):
-        pool.empty(int(rows), 10_000)
+        pool.empty(
+            (
+                int(rows),
+                10_000,
+            ),
+            minidl.float32,
+        )
     assert pool.owned < 2 * 4 * 1000 * 10_000
 
 
@@ -119,9 +139,10 @@ def test_the_pool_keeps_to_its_cap():
     from minidl.fast.cpu.buffers import Pool
 
     pool = Pool(cap=2**20)
-    arrays = [pool.empty(2**16) for _ in range(10)]
+    arrays = [pool.empty((2**16,), minidl.float32) for _ in range(10)]
     assert len({array.ctypes.data for array in arrays}) == 10
     del arrays
+    pool.take_back()
     assert pool.idle_bytes() == 2**20
 
 
@@ -129,7 +150,8 @@ def test_steps_return_their_memory_without_the_cycle_collector():
     from minidl.fast.cpu.buffers import _pool
 
     def lent():
-        return len(_pool.loans)
+        _pool.take_back()
+        return len(_pool.leases)
 
     gradient_bytes()
     gc.collect()
@@ -142,56 +164,58 @@ def test_steps_return_their_memory_without_the_cycle_collector():
         gc.enable()
 
 
-COPY = "import minidl; print(minidl.ones(10000).clone().sum().item())"
+DOUBLING = "import minidl; print((minidl.ones(2**16) * 6 / 3).sum().item())"
 
 
-def test_compilation_is_announced_and_then_cached(tmp_path):
-    first, second = (python(COPY, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
-    assert first.stdout == second.stdout == "10000.0\n"
-    assert first.stderr.count("compiling") == 1
-    assert second.stderr == ""
+def doubled(cache, code=DOUBLING, **environment):
+    result = python(code, MINIDL_CACHE_DIR=str(cache), **environment)
+    assert (result.stdout, result.stderr) == ("131072.0\n", "")
+    return {path.name: path.read_bytes() for path in (cache.iterdir() if cache.is_dir() else ())}
 
 
-def test_kernels_work_where_no_folder_is_writable():
-    forbid = """
-from numba.core import caching
-def refuse(self): raise PermissionError
-caching._CacheLocator.ensure_cache_path = refuse
+def test_machine_code_is_cached_for_each_target(tmp_path):
+    files = doubled(tmp_path)
+    assert files == doubled(tmp_path, f"import minidl.fast.cpu.machine_code as m; m._compiled = None; {DOUBLING}")
+    assert len(doubled(tmp_path, MINIDL_CPU="generic")) == 2 * len(files) > 0
+
+
+def test_a_damaged_cache_is_made_again(tmp_path):
+    files = doubled(tmp_path)
+    (first, code), (second, _), (third, _), *_ = files.items()
+    for name, damaged in (first, code[:-9]), (second, code), (third, b""):
+        (tmp_path / name).write_bytes(damaged)
+    assert doubled(tmp_path) == files
+
+
+def test_kernels_work_where_the_cache_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert doubled(tmp_path / "file" / "cache") == {}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's code generator for x86")
+@pytest.mark.slow
+def test_the_kernels_compile_for_avx_512(tmp_path):
+    code = """
+import minidl
+from minidl.fast.cpu import machine_code, program, team
+from benchmarks import variants, workloads
+program.run_table = team.run_table = lambda *_: None
+for model in variants.transformer(minidl, variants.own_dyt, text=False), workloads.build(minidl.nn, "resnet20"):
+    minidl.compile(model)(minidl.zeros(8, 3, 32, 32))
+print(machine_code.REGISTER_LANES)
 """
-    result = python(forbid + COPY)
-    assert result.stdout == "10000.0\n"
-    assert "compiling" in result.stderr
+    result = python(code, MINIDL_CACHE_DIR=str(tmp_path), MINIDL_CPU="skylake-avx512")
+    assert result.stdout == "16\n", result.stderr
 
 
-@pytest.mark.parametrize(("pattern", "kept"), [("*.nbi", 0), ("*.nbc", 0.5)], ids=["empty index", "cut code"])
-@pytest.mark.slow
-def test_a_damaged_cache_is_made_again(pattern, kept, tmp_path):
-    python(COPY, NUMBA_CACHE_DIR=str(tmp_path))
-    for path in (files := list(tmp_path.rglob(pattern))):
-        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
-    mended, after = (python(COPY, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
-    assert files and mended.stdout == after.stdout == "10000.0\n"
-    assert after.stderr == ""
-
-
-@pytest.mark.slow
-def test_an_edit_to_any_kernel_file_reaches_the_machine_code(tmp_path):
-    shutil.copytree(Path(minidl.__file__).parent, tmp_path / "minidl", ignore=shutil.ignore_patterns("__pycache__"))
-    code = f"import os; os.chdir({str(tmp_path)!r}); import minidl; print((minidl.ones(2**16) * 6 / 2)[0].item())"
-    assert python(code).stdout == "3.0\n"
-    vectors = tmp_path / "minidl/fast/cpu/vectors.py"
-    vectors.write_text(vectors.read_text().replace('"fdiv"', '"fsub"'))
-    assert python(code).stdout == "4.0\n"
-
-
-def test_the_variants_of_a_loop_share_no_cache_file():
-    """Numba numbers the files of one name, and a write that fails leaves its index pointing at another's."""
-    from minidl.fast.cpu.compiler import Loop
-
-    def variant(factor):
-        return Loop(lambda part, parts: factor).function.__qualname__
-
-    assert variant(1) == variant(1) != variant(2)
+@pytest.mark.parametrize("scenario", ["threads", "fork", "interrupts"])
+def test_rough_use_leaves_no_crash_hang_or_wrong_result(scenario, tmp_path):
+    if scenario != "threads" and not hasattr(os, "fork"):
+        pytest.skip("needs fork and setitimer")
+    command = [sys.executable, str(Path(__file__).with_name("rough_use.py")), scenario]
+    environment = os.environ | {"MINIDL_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert (result.stdout, result.returncode) == ("survived\n", 0), result.stderr
 
 
 def test_a_mac_counts_only_its_performance_cores():
@@ -209,26 +233,51 @@ def test_kept_results_cost_the_pool_no_more_work_than_the_first():
     def calls_for_one_more():
         events = []
         sys.setprofile(lambda *_: events.append(None))
-        kept.append(pool.empty(128, 128))
+        kept.append(
+            pool.empty(
+                (
+                    128,
+                    128,
+                ),
+                minidl.float32,
+            )
+        )
         sys.setprofile(None)
         return len(events)
 
     pool = Pool()
-    kept = [pool.empty(128, 128)]
+    kept = [
+        pool.empty(
+            (
+                128,
+                128,
+            ),
+            minidl.float32,
+        )
+    ]
     early = calls_for_one_more()
-    kept += [pool.empty(128, 128) for _ in range(500)]
+    kept += [
+        pool.empty(
+            (
+                128,
+                128,
+            ),
+            minidl.float32,
+        )
+        for _ in range(500)
+    ]
     assert calls_for_one_more() <= early + 5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
-@pytest.mark.parametrize("request_", ["empty(80 * 2**20)", "minidl.zeros(80 * 2**20)"])
+@pytest.mark.parametrize("request_", ["empty((80 * 2**20,), minidl.float32)", "minidl.zeros(80 * 2**20)"])
 def test_idle_memory_is_given_up_under_a_cap(request_):
     code = f"""
 import resource, minidl
 from minidl.fast.cpu.buffers import empty
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 600 * 2**20, -1))
-results = [empty(2**24) for _ in range(7)]
+results = [empty((2**24,), minidl.float32) for _ in range(7)]
 del results
 print({request_}.shape[0] // 2**20)
 """

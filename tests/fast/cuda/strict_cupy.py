@@ -166,6 +166,7 @@ cupy.RawModule = emulator.RawModule
 cupy.get_default_memory_pool = MemoryPool
 cupy.cuda = SimpleNamespace(
     Stream=Stream,
+    Device=lambda: SimpleNamespace(compute_capability="75"),
     get_current_stream=lambda: state.stream,
     Memory=MemoryPool().malloc,
     UnownedMemory=lambda ptr, size, owner, device_id: SimpleNamespace(ptr=ptr, owner=owner),
@@ -177,6 +178,7 @@ cupy.cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,
         driverGetVersion=lambda: 12090,
+        runtimeGetVersion=lambda: 12090,
         getDevice=lambda: 0,
         getDeviceProperties=lambda number: {"name": b"Stand-in"},
         memGetInfo=lambda: (2**12, 2**32),
@@ -242,6 +244,7 @@ def _swap():
         ours.update(taken)
     vars(sys.modules["minidl.fast"]).pop("cuda", None)
     seam.why_not_fast.cache_clear()
+    seam.part.cache_clear()
     device._start.cache_clear()
     device.unread_checks.clear()
 

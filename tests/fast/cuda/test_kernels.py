@@ -1,8 +1,9 @@
 """Each fast kernel against the reference on the CPU. On the stand-in, the .cu sources themselves run."""
 
+import importlib
+
 import numpy as np
 import pytest
-from minidl.fast.compiler.patterns import apply_statistics_and_more, normalize_over_and_more
 
 import minidl
 from minidl import optim
@@ -14,6 +15,11 @@ from tests.fast.cuda import emulator
 
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES)
+
+
+def planning():
+    """It can be imported only beside CuPy or its stand-in."""
+    return importlib.import_module("minidl.fast.cuda.planning")
 
 
 @pytest.fixture
@@ -81,7 +87,7 @@ def test_normalize(shape, axes, affine, settings, dtype, used):
     real = np.promote_types(dtype, np.float32)
     weight, bias = (None if affine is None else draw(affine, real, seed) for seed in (1, 2))
     compare(
-        lambda *t: normalize_over_and_more(*t, axes=axes, eps=1e-3, **settings), draw(shape, dtype) + 2, weight, bias
+        lambda *t: planning().normalize_over_and_more(*t, axes=axes, eps=1e-3, **settings), draw(shape, dtype) + 2, weight, bias
     )
     assert "normalize_over_and_more" in used
 
@@ -101,7 +107,7 @@ def test_a_large_mean_or_a_wild_first_value_costs_no_precision(outlier, by_rows,
 def test_ties_and_nan_pass_through_a_fused_norm_as_through_the_layers(used):
     x = draw((2, 4, 4, 4), "float32").round()
     x[0, 1, 2, 3] = np.nan
-    compare(lambda x: normalize_over_and_more(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x)
+    compare(lambda x: planning().normalize_over_and_more(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x)
 
 
 @each_dtype
@@ -112,8 +118,8 @@ def test_ties_and_nan_pass_through_a_fused_norm_as_through_the_layers(used):
 def test_apply_statistics(shape, given, settings, dtype, used):
     mean, spread, weight, bias = (draw(given, np.promote_types(dtype, np.float32), seed) for seed in range(1, 5))
     x = draw(shape, dtype)
-    compare(lambda *t: apply_statistics_and_more(*t, eps=0.1, **settings), x, mean, spread**2, weight, bias)
-    compare(lambda *t: apply_statistics_and_more(*t, eps=0.1, **settings), x, mean, spread**2, None, None)
+    compare(lambda *t: planning().apply_statistics_and_more(*t, eps=0.1, **settings), x, mean, spread**2, weight, bias)
+    compare(lambda *t: planning().apply_statistics_and_more(*t, eps=0.1, **settings), x, mean, spread**2, None, None)
     assert "apply_statistics_and_more" in used
 
 
