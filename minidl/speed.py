@@ -32,18 +32,20 @@ def compile(model: Model | None = None, *, disable: bool = False, **hints: Any) 
         raise TypeError(f"compile takes a module or a function, such as compile(Net()), but got {model!r}")
     if disable or isinstance(model, _CompiledModule):
         return model
+    sightings: dict[int, int] = {}
     if not isinstance(model, Module):
-        return functools.wraps(model)(lambda *args, **kwargs: traced(model, args, kwargs))  # type: ignore[return-value]
+        return functools.wraps(model)(lambda *args, **kwargs: traced(model, args, kwargs, sightings))  # type: ignore[return-value]
     twin: Any = object.__new__(_compiled_class(type(model)))
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_orig_mod", model)
+    object.__setattr__(twin, "_sightings", sightings)
     return twin
 
 
-def traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """One compiled call."""
+def traced(function: Callable[..., Any], args: Any, kwargs: Any, sightings: dict[int, int] | None = None) -> Any:
+    """One compiled call. With `sightings` to count them in, traces of tiny tensors are compiled only once they repeat."""
     compiler = seam.part("compiler")
-    return compiler.traced(function, args, kwargs) if compiler else function(*args, **kwargs)
+    return compiler.traced(function, args, kwargs, sightings) if compiler else function(*args, **kwargs)
 
 
 def uncompiled() -> AbstractContextManager[None]:
@@ -66,9 +68,10 @@ def capture(step: Model) -> Model:
 class _CompiledModule:
     __slots__ = ()
     _orig_mod: Module
+    _sightings: dict[int, int]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return traced(self._orig_mod, args, kwargs)
+        return traced(self._orig_mod, args, kwargs, self._sightings)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return compile, (self._orig_mod,)
@@ -79,4 +82,4 @@ class _CompiledModule:
 
 @functools.lru_cache(256)
 def _compiled_class(original: type) -> type:
-    return type(original.__name__, (_CompiledModule, original), {"__slots__": ("_orig_mod",)})
+    return type(original.__name__, (_CompiledModule, original), {"__slots__": ("_orig_mod", "_sightings")})

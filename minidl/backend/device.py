@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minidl.backend.replay import refuse_while_recording
+from minidl.backend.threads import compiling
 
 Array: TypeAlias = Any  # a numpy.ndarray or a cupy.ndarray
 
@@ -153,10 +155,5 @@ def masked(array: Array, keep: Array) -> Array:
 
 def special_functions(array: Array) -> ModuleType:
     """The module that has erf and its kin for `array`."""
-    if device_of(array) == CPU:
-        import scipy.special
-
-        return scipy.special
-    import cupyx.scipy.special
-
-    return cupyx.scipy.special
+    with compiling:
+        return importlib.import_module("scipy.special" if device_of(array) == CPU else "cupyx.scipy.special")

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from minidl.backend.device import device_of
+from minidl.backend.threads import compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -62,7 +63,8 @@ def kernel(reference: Function) -> Function:
 def part(name: str) -> Any:
     """The module `minidl.fast.name`, or None in a copy of minidl that lacks it."""
     try:
-        return importlib.import_module(f"minidl.fast.{name}")
+        with compiling:
+            return importlib.import_module(f"minidl.fast.{name}")
     except ModuleNotFoundError as error:
         if not f"minidl.fast.{name}.".startswith(f"{error.name}."):
             raise

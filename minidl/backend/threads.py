@@ -1,13 +1,20 @@
-"""How many threads the CPU kernels use."""
+"""How many threads the CPU kernels use, and the lock that lets only one thread compile."""
 
 import ctypes
 import functools
 import math
 import os
 import sys
+import threading
 from pathlib import Path
 
 _chosen: int | None = None
+
+# Held while code is imported on first use, planned or compiled. A fork waits for it, since the child would inherit that
+# work half done, and not the thread that does it.
+compiling = threading.RLock()
+if sys.platform != "win32":
+    os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
 
 
 def set_num_threads(count: int) -> None:

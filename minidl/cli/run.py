@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{script.name} is a notebook. Give it a first cell with: import minidl; minidl.as_torch()")
     as_torch()
     if args.compile:
-        call = Module.__call__
-        Module.__call__ = lambda *args, **kwargs: traced(call, args, kwargs)  # type: ignore[method-assign]
+        call, sightings = Module.__call__, dict[int, int]()
+        Module.__call__ = lambda *args, **kwargs: traced(call, args, kwargs, sightings)  # type: ignore[method-assign]
     sys.argv = list(args.words)
     sys.path.insert(0, str(script.resolve().parent))  # as `python SCRIPT` does
     try:

@@ -74,7 +74,7 @@ class Kind(enum.Enum):
 class Op:
     """A function on arrays with its gradient rules. Tensors are passed by position, and settings by keyword."""
 
-    is_differentiable = True
+    is_differentiable, is_view = True, False
     shape: Callable[..., Shape] | None = None
 
     def __init__(

@@ -224,13 +224,13 @@ REFUSALS = {
     "the op assign": assigning,
     "the op draw.*random numbers": lambda x: x + minidl.randn(4),
     "Formula .layer 1.: it reads values": lambda x: x if x.sum() > -1e9 else -x,
-    "the op mul.*NumPy": lambda x: x * float(x.array.std()),
-    "the op add.*NumPy": lambda x: x + minidl.tensor(np.sort(x)),
+    "Formula.*reads values.*array": lambda x: x * float(x.array.std()),
+    "Formula.*reads values.*numpy": lambda x: x + minidl.tensor(np.sort(x)),
     "Formula .layer 1.: it reads.*numpy": lambda x: x * minidl.tensor(x.numpy() < 99),
-    "the op index": lambda x: x.flatten()[x.flatten() > 0.1],
+    "the op nonzero": lambda x: x.flatten()[x.flatten() > 0.1],
     "the op add.*through a view": through_a_view,
-    "the op add.*, .data": swapping_data,
-    "the op add.*or .array": through_the_array,
+    "the op add.*or .data": swapping_data,
+    "Formula.*or .array": through_the_array,
     "no loop over its samples": lambda x: minidl.stack([sample * 2 for sample in x]),
 }
 

@@ -4,12 +4,15 @@ import dis
 import functools
 import numbers
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from minidl.backend.device import is_array
 from minidl.layers.module import Module
 from minidl.optim import Optimizer
+from minidl.tensor import Tensor
 
 _PLAIN = (numbers.Number, str, type(None))
 
@@ -17,10 +20,11 @@ _PLAIN = (numbers.Number, str, type(None))
 class Variables:
     def __init__(self) -> None:
         self._values: list[tuple[str, Callable[[], Any], Any]] = []  # a name, how to read it, and what it was
+        self._tensors: list[tuple[str, Callable[[], Any], weakref.ref[Tensor]]] = []
         self._seen: dict[tuple[int, frozenset[str]], object] = {}
 
     def follow(self, value: Any, names: frozenset[str] = frozenset()) -> None:
-        """Note the numbers and strings that code can reach from `value`, through attributes with these names."""
+        """Note the numbers, strings and tensors that code can reach from `value`, through attributes with these names."""
         if (id(value), names) in self._seen or isinstance(value, Module | Optimizer):  # which have their own watch
             return
         self._seen[id(value), names] = value
@@ -30,8 +34,7 @@ class Variables:
             self.follow(value.__func__)
             self.follow(value.__self__, frozenset(getattr(value.__func__, "__code__", _NOTHING).co_names))
         elif isinstance(value, functools.partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
-                self.follow(part)
+            self.follow(value.func)
         elif isinstance(value, dict | list | tuple):
             for key in list(value if isinstance(value, dict) else range(len(value)))[:100]:
                 self._note(f"the entry {key!r}", functools.partial(value.__getitem__, key), names)
@@ -55,14 +58,16 @@ class Variables:
     def _note(self, name: str, read: Callable[[], Any], names: frozenset[str]) -> None:
         if isinstance(value := _read(read), _PLAIN):
             self._values.append((name, read, value))
-        else:
+        elif isinstance(value, Tensor):
+            self._tensors.append((name, read, weakref.ref(value)))
+        elif not is_array(value):
             self.follow(value, names)
 
     def change(self) -> str | None:
         for name, read, value in self._values:
             if (now := _read(read)) is not value and not (type(now) is type(value) and now == value):
                 return name
-        return None
+        return next((name for name, read, tensor in self._tensors if _read(read) is not tensor()), None)
 
 
 _NOTHING = (lambda: None).__code__

@@ -25,7 +25,7 @@ from minidl.tensor.storage import Loan, Storage
 class Fused(Op):
     """A subclass plans the trace, and gives `forward` and `gradients`."""
 
-    name, kind, is_differentiable, waits = "fused", Kind.OTHER, False, 0
+    name, kind, is_differentiable = "fused", Kind.OTHER, False
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from minidl.tensor.primitive import Kind, Op
 
 LIGHT_KINDS = (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION, Kind.LINEAR)
 _MOST_NOTES = 20_000  # after so many, the tree and its plans are forgotten
+_numbers = itertools.count()
 
 
 class Note:
@@ -25,9 +28,10 @@ class Note:
     slots: Sequence[Slot] = ()  # that it adds: its inputs that are new to the trace, and then its outputs
     attributes: Sequence[dict[str, Any]] = ()  # of the Pending tensor for each output
     device: Any = None
+    largest = 0  # the size of the largest tensor so far
 
     def __init__(self, before: Note | None = None) -> None:
-        self.before = before
+        self.before, self.number = before, next(_numbers)
         self.following: dict[Any, Note | str] = {}  # or why that op cannot be put off
         self.plans: dict[Any, Any] = {}  # for a trace that ends here
 
@@ -67,6 +71,7 @@ class Note:
             note.attributes.append(
                 public | {"_number": number, "_root": root, "_is_recorded": slot.requires_grad, "_place": place}
             )
+        note.largest = max(self.largest, *(math.prod(slot.shape) for slot in slots))
         return note
 
     def _outputs_of(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings) -> tuple[Sequence[Any], bool]:

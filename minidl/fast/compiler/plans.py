@@ -1,25 +1,22 @@
 """How a trace is computed: by the device's own plan, or by the plain ops where compiling would not repay."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from minidl.backend import seam
-from minidl.backend.threads import get_num_threads
-from minidl.fast import Unsupported, compiling
+from minidl.backend.threads import compiling, get_num_threads
+from minidl.fast import Unsupported
 from minidl.fast.compiler.notes import Note
 from minidl.fast.compiler.trace import Trace
 from minidl.tensor.fusable import Fusable
 from minidl.tensor.primitive import Kind
 
 SMALL = 4096  # values; a trace of smaller tensors is compiled only once it has repeated
-_REPEATS = 2
+_REPEATS, _MOST_SIGHTINGS = 2, 10_000
 
 
 class InTurn:
     """Runs calls and groups one after another, and lets go of each tensor after its last use."""
-
-    waits = 0  # how many more times it runs, before the trace is compiled after all
 
     def __init__(self, stages: Sequence[Any], wanted: Sequence[int], reason: str = "") -> None:
         self.stages, self.reason = stages, reason
@@ -35,15 +32,21 @@ class InTurn:
                 tensors[i] = None
 
 
-def plan_for(note: Note, live: tuple[int, ...]) -> Any:
-    """For the trace that ends with this note, and of which these slots are still held."""
-    plan = note.plans.get(key := (live, get_num_threads()))
-    if plan is None or plan.waits == 1:
+def plan_for(note: Note, live: tuple[int, ...], sightings: dict[int, int] | None) -> Any:
+    """For the trace that ends with this note, and of which these slots are still held.
+
+    `sightings` counts one compiled function's tiny traces, so that its results do not depend on what else has run.
+    Without it, those are compiled at once.
+    """
+    is_early = False
+    if note.largest < SMALL and sightings is not None and sightings.get(note.number, 0) < _REPEATS:
+        if len(sightings) > _MOST_SIGHTINGS:
+            sightings.clear()
+        sightings[note.number], is_early = sightings.get(note.number, 0) + 1, True
+    if (key := (live, get_num_threads(), is_early)) not in note.plans:
         with compiling:
-            plan = note.plans[key] = _new_plan(note.trace(live), note.device, has_repeated=plan is not None)
-    elif plan.waits:
-        plan.waits -= 1
-    return plan
+            note.plans[key] = note.plans.get(key) or _new_plan(note.trace(live), note.device, is_early)
+    return note.plans[key]
 
 
 def is_lone(calls: Sequence[Any]) -> bool:
@@ -52,14 +55,11 @@ def is_lone(calls: Sequence[Any]) -> bool:
     return len(ops) < 2 and all(op.kind is Kind.ELEMENTWISE or op.shape or isinstance(op, Fusable) for op in ops)
 
 
-def _new_plan(trace: Trace, device: str, has_repeated: bool) -> Any:
+def _new_plan(trace: Trace, device: str, is_early: bool) -> Any:
     if is_lone(trace.calls):
         return InTurn(trace.calls, trace.wanted, "there is nothing next to it to fuse it with")
-    sizes = (math.prod(trace.slots[i].shape) for call in trace.calls for i in (*call.inputs, *call.outputs))
-    if not has_repeated and max(sizes) < SMALL:
-        plan = InTurn(trace.calls, trace.wanted, f"tensors of under {SMALL:,} values are compiled once a trace repeats")
-        plan.waits = _REPEATS
-        return plan
+    if is_early:
+        return InTurn(trace.calls, trace.wanted, f"tensors of under {SMALL:,} values are compiled once a trace repeats")
     try:
         return seam.part(device).plan(trace)
     except Unsupported as error:

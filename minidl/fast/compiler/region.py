@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minidl.backend.device import Array
-from minidl.fast import Unsupported, compiling
+from minidl.backend.threads import compiling
+from minidl.fast import Unsupported
 from minidl.fast.compiler.fused import Fused
 from minidl.fast.compiler.lowering import symbolically
 from minidl.fast.compiler.nests import Buffer, Nest

@@ -27,7 +27,7 @@ class Group:
         self._own = {i: own for own, i in enumerate(self.numbers)}
         self._trace = Trace(
             tuple(call._replace(inputs=self._owned(call.inputs), outputs=self._owned(call.outputs)) for call in calls),
-            tuple(whole.slots[i] for i in self.numbers),
+            tuple(whole.slots[i] if i in self.outputs else whole.slots[i]._replace(place=None) for i in self.numbers),
             self._owned(self.outputs),
             self._owned([i for i in self.outputs if i in named]),
         )

@@ -24,12 +24,12 @@ from minidl.tensor.writes import Write, overwrite, replace
 _LONGEST_TRACE = 10_000  # slots
 
 
-def traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def traced(function: Callable[..., Any], args: Any, kwargs: Any, sightings: dict[int, int] | None) -> Any:
     """Call it under a Tracer, unless there is one already, or a watcher wants to see the plain ops."""
     for watcher in watchers.get():
         if watcher.wants_plain_ops or isinstance(watcher, Tracer):
             return function(*args, **kwargs)
-    return Tracer().run(function, args, kwargs)
+    return Tracer(sightings).run(function, args, kwargs)
 
 
 def paused() -> AbstractContextManager[None]:
@@ -43,7 +43,8 @@ def paused() -> AbstractContextManager[None]:
 class Tracer(Watcher):
     wants_plain_ops = False
 
-    def __init__(self) -> None:
+    def __init__(self, sightings: dict[int, int] | None = None) -> None:
+        self.sightings = sightings  # see `plan_for`
         self.lock = threading.RLock()  # a Pending tensor may be handed to another thread
         self._clear()
 
@@ -234,7 +235,7 @@ class Tracer(Watcher):
                 x._node, x._place, x._storage = node, place, storage or Storage()
             tensors[number] = x
         live = {i: y for i, holder in enumerate(holders) if holder and (y := holder()) is not None}
-        plan = plan_for(note, tuple(live))
+        plan = plan_for(note, tuple(live), self.sightings)
         self._chose(note, plan)
         plan.execute(tensors)
         for number, holder in live.items():

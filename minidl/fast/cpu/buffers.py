@@ -5,7 +5,7 @@ import ctypes
 import functools
 import math
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Pool:
         self.idle: dict[int, list[Any]] = defaultdict(list)  # by size
         self.leases: dict[int, _Lease] = {}
         self.owned = 0  # bytes, lent or idle
-        self._ended: list[_Lease] = []  # Python code as the callback would swallow a Ctrl-C, so they wait here
+        self._ended: deque[_Lease] = deque()  # Python code as the callback would swallow a Ctrl-C, so they wait here
         self._last_short: dict[int, None] = {}  # the sizes, ending with the one that last ran short
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None) -> np.ndarray:
@@ -64,7 +64,7 @@ class Pool:
 
     def take_back(self) -> None:
         with contextlib.suppress(IndexError):
-            while lease := self._ended.pop():
+            while lease := self._ended.popleft():
                 del self.leases[id(lease)]
                 if self.owned > self.cap:
                     self.owned -= len(lease.block)

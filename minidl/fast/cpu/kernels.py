@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.fast import compiling
+from minidl.backend.threads import compiling
 from minidl.fast.cpu import machine_code
 from minidl.fast.cpu.language import View
 from minidl.fast.cpu.planned import Planned, address_of

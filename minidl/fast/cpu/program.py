@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minidl.backend import seam
-from minidl.backend.threads import get_num_threads
-from minidl.fast import compiling
+from minidl.backend.threads import compiling, get_num_threads
 from minidl.fast.cpu import buffers
 from minidl.fast.cpu.layout import copied
 from minidl.fast.cpu.planned import Address, Launch, Memory, Planned, address_of, empty, given, recording

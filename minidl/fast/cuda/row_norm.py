@@ -41,7 +41,7 @@ def normalize_rows(
         tiles = tiling(1, outer, groups * width, packed)
         sums = cupy.empty((2, tiles.chunks, groups * width), real)
         launch("row_weight_sums", tiles.blocks, tiles.threads, x, dy, norm(), tiles.argument, sums)
-        totals = sum_over(sums, axes=(1,)) if tiles.chunks > 1 else sums
+        totals = sum_over(sums, axes=(1,), shape=(len(sums), 1, *sums.shape[2:])) if tiles.chunks > 1 else sums
         return dx, totals[0], totals[1]
 
     return y, mean, var, backward

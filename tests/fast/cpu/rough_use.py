@@ -1,6 +1,7 @@
 """Threads, fork and Ctrl-C while kernels compile and run. Each runs in a process of its own, since it might crash."""
 
 import copy
+import faulthandler
 import os
 import random
 import signal
@@ -50,11 +51,10 @@ def threads():
 def fork():
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(check, minidl.compile(MODEL), 20)
-        seam.why_not_fast("cpu")
-        for _ in range(3):
-            time.sleep(0.1)
+        for pause in (0.01, 0.1, 0.1):
+            time.sleep(pause)
             if (child := os.fork()) == 0:
-                signal.alarm(100)
+                faulthandler.dump_traceback_later(30, exit=True)
                 check(minidl.compile(MODEL), 21)
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0

@@ -89,35 +89,11 @@ def test_memory_is_reused_only_after_its_last_view_is_gone():
     from minidl.fast.cpu.buffers import Pool
 
     pool = Pool()
-    view = pool.empty(
-        (
-            100,
-            1000,
-        ),
-        minidl.float32,
-    )[:1].T
+    view = pool.empty((100, 1000), minidl.float32)[:1].T
     address = view.ctypes.data
-    assert (
-        pool.empty(
-            (
-                100,
-                1000,
-            ),
-            minidl.float32,
-        ).ctypes.data
-        != address
-    )
+    assert pool.empty((100, 1000), minidl.float32).ctypes.data != address
     del view
-    assert (
-        pool.empty(
-            (
-                100,
-                1000,
-            ),
-            minidl.float32,
-        ).ctypes.data
-        == address
-    )
+    assert pool.empty((100, 1000), minidl.float32).ctypes.data == address
 
 
 def test_varying_shapes_do_not_grow_the_pool():
@@ -125,13 +101,7 @@ def test_varying_shapes_do_not_grow_the_pool():
 
     pool = Pool()
     for rows in np.random.default_rng(0).integers(20, 1000, 500):
-        pool.empty(
-            (
-                int(rows),
-                10_000,
-            ),
-            minidl.float32,
-        )
+        pool.empty((int(rows), 10_000), minidl.float32)
     assert pool.owned < 2 * 4 * 1000 * 10_000
 
 
@@ -233,39 +203,14 @@ def test_kept_results_cost_the_pool_no_more_work_than_the_first():
     def calls_for_one_more():
         events = []
         sys.setprofile(lambda *_: events.append(None))
-        kept.append(
-            pool.empty(
-                (
-                    128,
-                    128,
-                ),
-                minidl.float32,
-            )
-        )
+        kept.append(pool.empty((128, 128), minidl.float32))
         sys.setprofile(None)
         return len(events)
 
     pool = Pool()
-    kept = [
-        pool.empty(
-            (
-                128,
-                128,
-            ),
-            minidl.float32,
-        )
-    ]
+    kept = [pool.empty((128, 128), minidl.float32)]
     early = calls_for_one_more()
-    kept += [
-        pool.empty(
-            (
-                128,
-                128,
-            ),
-            minidl.float32,
-        )
-        for _ in range(500)
-    ]
+    kept += [pool.empty((128, 128), minidl.float32) for _ in range(500)]
     assert calls_for_one_more() <= early + 5
 
 

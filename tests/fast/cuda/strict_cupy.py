@@ -218,6 +218,7 @@ def load_kernels(open_library=fake_libraries.open_library):
         del sys.modules[name]
     for key in [key for key in seam._offers if key[1] == "cuda"]:
         del seam._offers[key]
+    seam.part.cache_clear()
     pathfinder = _module("cuda.pathfinder", load_nvidia_dynamic_lib=lambda name: SimpleNamespace(abs_path=name))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cuda.pathfinder", pathfinder)

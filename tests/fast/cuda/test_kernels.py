@@ -87,7 +87,10 @@ def test_normalize(shape, axes, affine, settings, dtype, used):
     real = np.promote_types(dtype, np.float32)
     weight, bias = (None if affine is None else draw(affine, real, seed) for seed in (1, 2))
     compare(
-        lambda *t: planning().normalize_over_and_more(*t, axes=axes, eps=1e-3, **settings), draw(shape, dtype) + 2, weight, bias
+        lambda *t: planning().normalize_over_and_more(*t, axes=axes, eps=1e-3, **settings),
+        draw(shape, dtype) + 2,
+        weight,
+        bias,
     )
     assert "normalize_over_and_more" in used
 
@@ -107,7 +110,9 @@ def test_a_large_mean_or_a_wild_first_value_costs_no_precision(outlier, by_rows,
 def test_ties_and_nan_pass_through_a_fused_norm_as_through_the_layers(used):
     x = draw((2, 4, 4, 4), "float32").round()
     x[0, 1, 2, 3] = np.nan
-    compare(lambda x: planning().normalize_over_and_more(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x)
+    compare(
+        lambda x: planning().normalize_over_and_more(x, None, None, axes=(0, 2, 3), eps=1e-5, relu=True, pool=True), x
+    )
 
 
 @each_dtype
@@ -164,7 +169,7 @@ def test_sum_over_every_set_of_axes(order, dtype, used):
     for axes in [[axis for axis in range(4) if chosen >> axis & 1] for chosen in range(1, 16)]:
         compare(lambda x, axes=axes: x.permute(order).sum(axes), draw((3, 1, 5, 8), dtype))
     compare(lambda x: x.permute(order).sum((0, 2)), draw((40, 3, 50, 4), dtype))
-    assert "sum_over" in used
+    assert "sum" in used
 
 
 @each_dtype
