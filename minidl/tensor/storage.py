@@ -37,9 +37,9 @@ class Storage:
     whole: tuple[Array, Place | None]
     family: list[Crowd] | None = None
 
-    loans: Crowd | None = None
+    loans: set[weakref.ref[Loan]] | None = None
     _aliases: Crowd | None = None
-    _is_exposed_for_good = False
+    may_be_exposed = _is_exposed_for_good = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Storage, ()
@@ -47,6 +47,7 @@ class Storage:
     def expose(self, alias: Array = None) -> None:
         """Note that code outside minidl can write to the memory: while `alias` lives or, without one, for good."""
         self.recall_loans()
+        self.may_be_exposed = True
         if alias is None:
             self._is_exposed_for_good = True
         else:
@@ -58,11 +59,11 @@ class Storage:
 
     def recall_loans(self) -> None:
         """Before a write: whoever has borrowed the memory gets a copy in its place."""
-        loans, self.loans = self.loans, None
-        for loan in loans.alive() if loans else ():
-            for i, storage in enumerate(loan.storages):
+        while self.loans:
+            loan = self.loans.pop()()
+            for i, storage in enumerate(loan.storages) if loan else ():
                 if storage is self:
-                    loan.arrays[i], loan.storages[i] = copy_with_same_steps(loan.arrays[i]), None
+                    loan.arrays[i], loan.storages[i] = copy_with_same_steps(loan.arrays[i]), None  # type: ignore[union-attr]
 
 
 class Loan:
@@ -73,12 +74,14 @@ class Loan:
         self.storages: list[Storage | None] = []
 
     def borrow(self, array: Array, storage: Storage) -> None:
-        if storage.is_exposed():  # its writes cannot be seen coming
+        if storage.may_be_exposed and storage.is_exposed():  # its writes cannot be seen coming
             self.arrays.append(copy_with_same_steps(array))
             self.storages.append(None)
             return
         self.arrays.append(array)
         self.storages.append(storage)
-        if storage.loans is None:
-            storage.loans = Crowd()
-        storage.loans.add(self)
+        if (loans := storage.loans) is None:
+            loans = vars(storage).setdefault("loans", set())
+        loans.add(weakref.ref(self))
+        if not len(loans) % 64:  # memory that is never written to is never recalled
+            loans -= {loan for loan in list(loans) if loan() is None}

@@ -20,9 +20,9 @@ from minidl.fast.cpu.values import LANES, Int, Value, Variable, constant, larger
 from minidl.fast.cpu.vector_math import exp
 from minidl.tensor.dtypes import boolean
 
-_QUERIES = 32  # in a block
-_ROW = _QUERIES + LANES  # from one key's scores to the next; a power of two would crowd a few sets of the cache
-_SCORE_PANEL = _QUERIES if gemm.HAS_WIDE_REGISTERS else LANES
+_MOST_QUERIES = 64  # in a block
+_ROW = _MOST_QUERIES + LANES  # from one key's scores to the next; a power of two would crowd a few sets of the cache
+_SCORE_PANEL = 2 * LANES if gemm.HAS_WIDE_REGISTERS else LANES
 
 
 class _Heads(NamedTuple):
@@ -36,9 +36,10 @@ class _Heads(NamedTuple):
 def _blocks(heads: _Heads, is_causal: Int) -> Iterator[tuple[Any, slice, Int]]:
     """This thread's heads, each with its blocks of queries, and how many keys those can see."""
     (*batch, queries, _), keys = heads.query.shape, heads.key.shape[2]
+    size = where(is_causal != 0, _MOST_QUERIES // 2, _MOST_QUERIES)  # a smaller block skips more
     for head in shared(*batch):
-        for first in loop(0, queries, _QUERIES):
-            stop = smaller(first + _QUERIES, queries)
+        for first in loop(0, queries, size):
+            stop = smaller(first + size, queries)
             yield tuple(head), slice(first, stop), where(is_causal != 0, smaller(stop, keys), keys)
 
 

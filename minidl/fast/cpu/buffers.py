@@ -6,6 +6,7 @@ import functools
 import math
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,14 +42,11 @@ class Pool:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None) -> np.ndarray:
         """`strides` may put the axes in any order, but leave no gaps."""
-        size = math.prod(shape) * dtype.itemsize
-        if size < _SMALLEST_POOLED:
-            return np.ndarray(shape, dtype, strides=strides)
         if self._ended:
             self.take_back()
-        sizes = _block_sizes(size)
+        sizes = _block_sizes(math.prod(shape) * dtype.itemsize)
         block = self._take(sizes) or self._allocate(sizes[0])
-        array = np.ndarray(shape, dtype, block, strides=strides)
+        array = np.ndarray(shape, dtype, block, 0, strides)
         lease = _Lease(array, self._ended.append)
         lease.block, self.leases[id(lease)] = block, lease
         return array
@@ -63,13 +61,16 @@ class Pool:
         return None
 
     def take_back(self) -> None:
-        with contextlib.suppress(IndexError):
-            while lease := self._ended.popleft():
-                del self.leases[id(lease)]
-                if self.owned > self.cap:
-                    self.owned -= len(lease.block)
-                else:
-                    self.idle[len(lease.block)].append(lease.block)
+        while self._ended:
+            try:
+                lease = self._ended.popleft()
+            except IndexError:  # another thread was quicker
+                return
+            del self.leases[id(lease)]
+            if self.owned > self.cap:
+                self.owned -= len(lease.block)
+            else:
+                self.idle[len(lease.block)].append(lease.block)
 
     def _allocate(self, size: int) -> Any:
         self._last_short.pop(size, None)
@@ -113,3 +114,10 @@ def _block_sizes(size: int) -> tuple[int, ...]:
 _pool = Pool()
 empty = _pool.empty
 seam.memory_releasers.append(_pool.shrink)
+
+
+def maker(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None) -> Callable[[], np.ndarray]:
+    """A quick way to call `empty` again and again."""
+    if math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
+        return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+    return functools.partial(empty, shape, dtype, strides)

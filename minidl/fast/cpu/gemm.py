@@ -14,7 +14,7 @@ from minidl.fast.cpu.layout import SQUARE, transpose
 from minidl.fast.cpu.machine_code import REGISTER_LANES
 from minidl.fast.cpu.planned import Planned, scratch
 from minidl.fast.cpu.team import launch, parts_for
-from minidl.fast.cpu.values import LANES, Int, Value, Variable, constant, smaller, where
+from minidl.fast.cpu.values import LANES, Int, Value, Variable, constant, larger, smaller, where
 
 HAS_WIDE_REGISTERS = REGISTER_LANES == LANES  # as with AVX-512, which has 32 of them
 _TILE_ROWS = 6
@@ -50,7 +50,7 @@ def multiply_panel(
     rows, columns, places = (table.__getitem__ for table in tables) if tables else [lambda number: number] * 3
 
     def tile(first: Int, count: int) -> None:
-        numbers = [smaller(first + i, height - 1) if i == count - 1 else first + i for i in range(count)]
+        numbers = [smaller(first + i, height - 1) if i == count - 1 or count == 4 else first + i for i in range(count)]
         targets = [places(m) for m in numbers]
         for place in targets:
             c[place].prefetch(level=1)
@@ -60,12 +60,11 @@ def multiply_panel(
             c[place, lanes] = total
 
     even = height + height % 2  # an odd last row is done twice
-    whole = even - even % _TILE_ROWS
-    for first in loop(0, whole, _TILE_ROWS):
+    sixes = larger(even - 4 * (even % 3), 0)  # what is left is done in fours, since two rows wait for their sums
+    for first in loop(0, sixes, _TILE_ROWS):
         tile(first, _TILE_ROWS)
-    for count in range(2, _TILE_ROWS, 2):
-        with when(even - whole == count):
-            tile(whole, count)
+    for first in loop(sixes, even, 4):
+        tile(first, 4)
 
 
 def _zeros(width: int) -> View:
@@ -132,6 +131,13 @@ def _fill_offsets(table: View, start: Int, count: Int, shape: Any, steps: Any) -
             j.set(where(j == shape[1], 0, j))
 
 
+def _copy_block(x: View, y: View) -> None:
+    for i in loop(x.shape[0]):
+        for j in vectors(x.shape[1]):
+            x[i].prefetch(j.start + 8 * x.steps[0])
+            y[i, Lanes(j.start)] = x[i, j]
+
+
 class _Cuts(NamedTuple):
     """Into how many parts the threads cut each dimension. All but one of these are 1."""
 
@@ -142,8 +148,13 @@ class _Cuts(NamedTuple):
 
 
 @kernel
-def _contract(a: View, b: View, c: View, bias: Any, packed: View, cuts: _Cuts, *, width: int, mode: str) -> None:
-    """`contract` has the shapes. The last axis of `a` is there so that its steps make no new kernel."""
+def _contract(
+    a: View, b: View, c: View, bias: Any, packed: View, spare: Any, cuts: _Cuts, *, width: int, mode: str
+) -> None:
+    """`contract` has the shapes. The last axis of `a` is there so that its steps make no new kernel.
+
+    With `spare`, `a` is a transposed matrix, whose blocks are copied there, since its rows would crowd the cache.
+    """
     is_transposed, height, own = mode == "transposed", math.prod(c.shape[3:6]), _Cuts(*unravel(PART, cuts))
     depth, columns = b.shape[:1:-1] if is_transposed else b.shape[2:]
     top, bottom = share(height, own.rows, cuts.rows)
@@ -157,17 +168,23 @@ def _contract(a: View, b: View, c: View, bias: Any, packed: View, cuts: _Cuts, *
         g = tuple(unravel(group, c.shape[1:3]))
         for k in loop(front, back, panels.shape[1]):
             deep = smaller(panels.shape[1], back - k)
-            _fill_offsets(offsets, k, deep, a.shape[5:8], a.steps[5:8])
+            _fill_offsets(
+                offsets, 0 if spare else k, deep, a.shape[5:8], (0, 0, spare.steps[1]) if spare else a.steps[5:8]
+            )
             for n0 in loop(left, right, panels.shape[0] * width):
                 n1 = smaller(n0 + panels.shape[0] * width, right)
                 block = b[g][n0:n1, k : k + deep] if is_transposed else b[g][k : k + deep, n0:n1]
                 _pack(block, panels, width=width, is_transposed=is_transposed)
                 for m in loop(top, bottom, _BLOCK_ROWS):
                     tall = smaller(_BLOCK_ROWS, bottom - m)
-                    _fill_offsets(rows, m, tall, a.shape[2:5], a.steps[2:5])
+                    _fill_offsets(rows, 0 if spare else m, tall, a.shape[2:5], a.steps[2:5])
+                    if spare:
+                        _copy_block(a[g].seen_as([deep, tall], [a.steps[7], 1], k * a.steps[7] + m), spare[PART])
                     _fill_offsets(places, m, tall, c.shape[3:6], c.steps[3:6])
                     for n in vectors(n0, n1, width):
-                        source = a[g].seen_as([0, 0], [1, 1], n.start if mode == "channelwise" else 0)
+                        source = (spare[PART] if spare else a[g]).seen_as(
+                            [0, 0], [1, 1], n.start if mode == "channelwise" else 0
+                        )
                         target = c[(own.depth, *g)].seen_as([0, n1 - n.start], [1, 1], n.start)
                         first = zeros if bias is None else bias[n.start :]
                         start, strip = _start(k > front, target, first), panels[(n.start - n0) // width, :deep]
@@ -204,12 +221,16 @@ def contract(a: Planned, b: Planned, c: Planned, bias: Planned | None = None, is
         cuts = _Cuts(rows=(parts := min(parts, height)))
 
     own_depth = blocks(depth, cuts.depth)
+    is_turned = a.shape[2:] == (1, 1, height, 1, 1, depth) and a.place.steps[4] == 1 and columns >= 4 * LANES
     most_depth = _MOST_DEPTH // 2 if a.place.steps[-1] > LANES else _MOST_DEPTH
     deep = blocks(blocks(own_depth, blocks(own_depth, most_depth)), SQUARE) * SQUARE
     packed = scratch(parts, min(blocks(columns, width), _MOST_PACKED // (deep * width)), deep, width)
+    spare = scratch(parts, deep, _BLOCK_ROWS + LANES) if is_turned and not is_channelwise else None
     shares = scratch(cuts.depth, *c.shape) if cuts.depth > 1 else c[None]
     mode = "channelwise" if is_channelwise else "transposed" if is_transposed else "plain"
     b = b.transpose(0, 1, 3, 2) if is_transposed else b
-    launch(_contract, parts, a[(slice(None),) * 8 + (None,)], b, shares, bias, packed, cuts, width=width, mode=mode)
+    launch(
+        _contract, parts, a[(slice(None),) * 8 + (None,)], b, shares, bias, packed, spare, cuts, width=width, mode=mode
+    )
     if cuts.depth > 1:
         launch(_add_shares, parts_for(shares.size), shares, c)

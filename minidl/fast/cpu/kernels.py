@@ -10,12 +10,10 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from minidl.backend.threads import compiling
 from minidl.fast.cpu import machine_code
-from minidl.fast.cpu.language import View
-from minidl.fast.cpu.planned import Planned, address_of
+from minidl.fast.cpu.language import WORDS, View
+from minidl.fast.cpu.planned import Planned
 from minidl.fast.cpu.values import ELEMENTS, Function, Value, alike, call
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
@@ -55,8 +53,7 @@ class Kernel:
         caller = getattr(Function, "current", None)
         try:
             Function.current = function = Function()
-            table = View("%words", "i64", [0], [1])
-            self._write(*_rebuilt(form, map(table.__getitem__, range(2**20))), **constants)
+            self._write(*_rebuilt(form, map(WORDS.__getitem__, range(2**20))), **constants)
             return function.text()
         finally:
             Function.current = caller  # type: ignore[assignment]
@@ -73,9 +70,9 @@ def _flatten(arguments: tuple[Any, ...], words: list[Any]) -> tuple[Any, ...]:
         if kind is int or x is None or kind is bool:
             words.append(x or 0)
             form.append(None if x is None else "i64")
-        elif kind is np.ndarray or isinstance(x, Planned):
+        elif isinstance(x, Planned):
             size, strides = x.itemsize, x.strides
-            words += address_of(x), *x.shape, *[stride // size for stride in strides]
+            words += x.address(), *x.shape, *[stride // size for stride in strides]
             form.append((View, ELEMENTS[x.dtype], len(strides), not strides or strides[-1] == size or x.shape[-1] == 1))
         elif isinstance(x, tuple):
             form.append(_flatten(x, words))

@@ -31,6 +31,7 @@ from minidl.fast.cpu.values import (
     where,
 )
 
+OBJECT_HEADER = object.__basicsize__  # in NumPy's C struct, the address of the values comes next
 PART, PARTS = Value("%part", "i64"), Value("%parts", "i64")  # which of how many threads runs this call
 
 
@@ -171,6 +172,11 @@ class View:
         function.entry.append(f"{name} = alloca {element}, i64 {length}, align 64")
         return cls(name, element, [length], [1])
 
+    @classmethod
+    def of_object(cls, identity: Value, element: str = "float") -> View:
+        """The values of the NumPy array that has this `id`."""
+        return cls.at(cls.at(identity + OBJECT_HEADER, "i64")[0], element)
+
     def address(self) -> Value:
         return Value(emit(f"ptrtoint {self._stored}* {self.pointer} to i64"), "i64")
 
@@ -258,3 +264,6 @@ class View:
         if action == "load":
             return Value(emit(f"load atomic i64, i64* {pointer} acquire, align 8"), "i64")
         return Value(emit(f"atomicrmw {action} i64* {pointer}, {alike(operand)[0]} acq_rel"), "i64")
+
+
+WORDS = View("%words", "i64", [0], [1])  # the arguments of this call, where they stand in its table

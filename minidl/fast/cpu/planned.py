@@ -13,12 +13,10 @@ import numpy as np
 
 from minidl.backend.device import Array, Placeholder
 from minidl.fast import Unsupported
+from minidl.fast.cpu.language import OBJECT_HEADER
 from minidl.tensor.dtypes import float32
 from minidl.tensor.places import NeedsCopy, Place, Shape, dense
 from minidl.tensor.views import row_major_copy
-
-OBJECT_HEADER = object.__basicsize__  # in NumPy's C struct, the address of the values comes next
-_word_at = ctypes.c_int64.from_address
 
 
 class Memory:
@@ -44,7 +42,7 @@ class Launch(NamedTuple):
         return [word.memory for word in self.words if type(word) is Address]
 
 
-recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+recording: ContextVar[list[Launch]] = ContextVar("recording")
 
 
 class Planned(Placeholder):
@@ -58,6 +56,9 @@ class Planned(Placeholder):
     def at(self, shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Planned:
         """Any view of the same memory, from `start` elements on."""
         return self._at(Place(self.place.start + start, tuple(shape), tuple(steps)))
+
+    def address(self) -> Address:
+        return Address(self.memory, self.place.start * self.itemsize)
 
     def _at(self, place: Place) -> Planned:
         return Planned(self.memory, place, self.dtype)
@@ -119,14 +120,8 @@ def scratch(*shape: int, dtype: np.dtype = float32) -> Planned:
     return Planned(Memory(math.prod(shape) * dtype.itemsize, is_scratch=True), dense(shape), dtype)
 
 
-def address_of(x: Array) -> Any:
-    """`x.ctypes.data`, ten times faster."""
-    if type(x) is np.ndarray:
-        return _word_at(id(x) + OBJECT_HEADER).value
-    return Address(x.memory, x.place.start * x.itemsize)
-
-
-if address_of(_probe := np.zeros(1)) != _probe.ctypes.data:
+_probe = np.zeros(1)
+if ctypes.c_int64.from_address(id(_probe) + OBJECT_HEADER).value != _probe.ctypes.data:
     raise ImportError("this NumPy lays its arrays out in a way that the kernels do not know")
 
 

@@ -1,5 +1,6 @@
 """A Program is a table of kernel calls over planned memory. One call from Python runs all of it."""
 
+import array
 import bisect
 import contextvars
 import functools
@@ -13,9 +14,11 @@ import numpy as np
 from minidl.backend import seam
 from minidl.backend.threads import compiling, get_num_threads
 from minidl.fast.cpu import buffers
+from minidl.fast.cpu.kernels import kernel
+from minidl.fast.cpu.language import WORDS, View, loop
 from minidl.fast.cpu.layout import copied
-from minidl.fast.cpu.planned import Address, Launch, Memory, Planned, address_of, empty, given, recording
-from minidl.fast.cpu.team import row_of, run_table
+from minidl.fast.cpu.planned import Address, Launch, Memory, Planned, empty, given, recording
+from minidl.fast.cpu.team import code_of, row_of, run_table
 from minidl.tensor.places import dense
 
 T = TypeVar("T")
@@ -24,36 +27,41 @@ _scratch = threading.local()  # all programs of a thread share one block, which 
 seam.memory_releasers.append(lambda: vars(_scratch).clear())
 
 
+@kernel
+def _fill_in_addresses() -> None:
+    """The first call of a Program. At the end of its table are the ids of its arrays, which it adds to their offsets."""
+    pairs, count, table = View.at(WORDS[0], "i64"), WORDS[1], WORDS.seen_as([0], [1], -4)
+    for i in loop(count):
+        table[pairs[2 * i]] += View.of_object(table[pairs[2 * i + 1]]).address()
+
+
 class Program:
     """Call it with an array for each of `inputs`, to get one for each of `outputs`. All other memory is scratch."""
 
     def __init__(self, launches: Sequence[Launch], inputs: Sequence[Planned], outputs: Sequence[Planned]) -> None:
         numbers = {x.memory: i for i, x in enumerate([*inputs, *outputs])}
         offsets, self.scratch_size = _laid_end_to_end(launches, numbers)
-        table, places, owners = list[int](), list[int](), list[int]()
-        for code, parts, words in launches:
-            for word in row_of(code, parts, words):
+        table, owners = [0, *row_of(code_of(_fill_in_addresses), 1, [0, 0])], dict[int, int]()
+        for launch in launches:
+            for word in row_of(*launch):
                 if type(word) is Address:
                     memory, start = word.memory.inside or (word.memory, 0)
-                    places.append(len(table))
-                    owners.append(numbers.get(memory, len(numbers)))
+                    owners[len(table)] = numbers.get(memory, len(inputs) + len(outputs))
                     word = word.offset + start + offsets.get(memory, 0)
                 table.append(word)
-        self._table, self._places, self._owners = (np.array(each, np.int64) for each in ([*table, 0], places, owners))
-        self._offsets = self._table[self._places]
+        self._pairs = array.array("q", [n for place, owner in owners.items() for n in (place, len(table) + 1 + owner)])
+        table[4:6] = self._pairs.buffer_info()[0], len(owners)
+        self._table = array.array("q", [*table, 0])
         self._most_parts = max([launch.parts for launch in launches], default=1)
-        self._outputs = [(x.shape, x.dtype, None if x.flags.c_contiguous else x.strides) for x in outputs]
+        self._outputs = [buffers.maker(x.shape, x.dtype, None if x.flags.c_contiguous else x.strides) for x in outputs]
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs = [buffers.empty(*layout) for layout in self._outputs]
-        block, address, size = getattr(_scratch, "block", (None, 0, 0))
-        if size < self.scratch_size:
-            _scratch.block = None, 0, 0
-            block = np.empty(self.scratch_size + 64, _BYTE)
-            _scratch.block = block, (address := -(-address_of(block) // 64) * 64), self.scratch_size
-        addresses = np.array([*map(address_of, arrays), *map(address_of, outputs), address], np.int64)
-        table = self._table.copy()
-        table[self._places] = self._offsets + addresses[self._owners]
+        outputs = [make() for make in self._outputs]
+        if len(block := getattr(_scratch, "block", b"")) <= self.scratch_size:
+            _scratch.block = block = b""  # so that the old one goes first
+            block = np.empty(self.scratch_size + 65, _BYTE)
+            _scratch.block = block = block[-block.ctypes.data % 64 :]
+        table = self._table + array.array("q", map(id, [*arrays, *outputs, block]))
         run_table(table, self._most_parts)
         return outputs
 
@@ -182,8 +190,8 @@ def offer(name: str, accepts: Callable[..., Any]) -> Callable[[seam.Function], s
             if type(arrays[0]) is not np.ndarray:
                 return function(*arrays, **settings)
             layouts = tuple([None if x is None else (x.shape, x.strides, x.dtype) for x in arrays])
-            kernel = _kernel_for(function, get_num_threads(), layouts, *settings.items())
-            return kernel([x for x in arrays if x is not None])
+            programs = _kernel_for(function, get_num_threads(), layouts, *settings.items())
+            return programs([x for x in arrays if x is not None])
 
         seam.fast(name, "cpu", accepts)(run)
         return function

@@ -15,15 +15,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from minidl.backend.threads import get_num_threads
 from minidl.fast.cpu.kernels import Kernel, kernel
-from minidl.fast.cpu.language import View, loop, repeat_while, when
-from minidl.fast.cpu.planned import Launch, address_of, recording
+from minidl.fast.cpu.language import WORDS, View, loop, repeat_while, when
+from minidl.fast.cpu.planned import Launch, recording
 from minidl.fast.cpu.values import Function, Value, Variable, emit, where
 
-# A table has a row for each call, and then a 0.
+# A table starts with a word for the board's address. It has a row for each call, and then a 0.
 _CODE, _PARTS, _LENGTH, _WORDS = range(4)
 # The board has a cache line for each thread. The first is the caller's.
 _FINISHED, _IS_RUNNING, _IS_CLOSED, _YIELD = range(4)
@@ -55,8 +53,8 @@ def _claim(board: View, part: Value) -> None:
 
 
 @kernel
-def _lead(board_address: Value, table: Value) -> None:
-    board, row = View.at(board_address, "i64"), Variable(table)
+def _lead(board_address: Value) -> None:
+    board, row = View.at(board_address, "i64"), Variable(WORDS.address() + 8)
     board.atomically("xchg", _IS_RUNNING, 1)
     for _ in repeat_while(lambda: View.at(row, "i64")[_CODE] != 0):
         cells = View.at(row, "i64")
@@ -89,20 +87,15 @@ def _help(board_address: Value, part: Value) -> None:
 
 
 @functools.cache
-def _from_python(loop: Kernel) -> Callable[[int, int], None]:
-    function = _IN_C(loop.prepared(0, 0)[0])
-
-    def call(*numbers: int) -> None:
-        words = array.array("q", numbers)
-        function(0, 1, words.buffer_info()[0])
-
-    return call
+def _from_python(loop: Kernel, count: int) -> Callable[[int, int, int], None]:
+    return _IN_C(loop.prepared(*[0] * count)[0])
 
 
 class _Team:
     def __init__(self) -> None:
         self.board = (ctypes.c_int64 * (_LINE * _MOST_THREADS))()
         self.board[_YIELD] = ctypes.cast(_yield_cpu, ctypes.c_void_p).value
+        self.address = ctypes.addressof(self.board)
         self.in_use = threading.Lock()
         self.workers: list[tuple[threading.Thread, threading.Event]] = []
 
@@ -110,17 +103,18 @@ class _Team:
         for part in range(1, parts):
             if part > len(self.workers):
                 awake = threading.Event()
-                thread = threading.Thread(target=self._serve, args=(_from_python(_help), part, awake), daemon=True)
+                thread = threading.Thread(target=self._serve, args=(_from_python(_help, 2), part, awake), daemon=True)
                 thread.start()
                 self.workers.append((thread, awake))
             if not self.board[part * _LINE + _IS_WATCHING] and not (awake := self.workers[part - 1][1]).is_set():
                 awake.set()
 
-    def _serve(self, work: Callable[[int, int], None], part: int, awake: threading.Event) -> None:
+    def _serve(self, work: Callable[[int, int, int], None], part: int, awake: threading.Event) -> None:
+        words = array.array("q", [self.address, part])
         while not self.board[_IS_CLOSED]:
             awake.wait()
             awake.clear()
-            work(ctypes.addressof(self.board), part)
+            work(0, 1, words.buffer_info()[0])
 
     def close(self) -> None:
         """No worker may still be in compiled code when the interpreter frees it."""
@@ -146,20 +140,22 @@ def row_of(code: int, parts: int, words: Any) -> list[Any]:
     return [code, parts, _WORDS + len(words), *words]
 
 
-def run_table(table: np.ndarray | array.array, most_parts: int) -> None:
-    """Run the calls of a table, which ends with a 0."""
-    address = address_of(table) if isinstance(table, np.ndarray) else table.buffer_info()[0]
+def run_table(table: array.array, most_parts: int) -> None:
     team = _Team() if _team.in_use.locked() else _team  # if another of the user's threads has the workers, go alone
     with team.in_use:
         if most_parts > 1 and team is _team:
             team.wake(most_parts)
-        _from_python(_lead)(ctypes.addressof(team.board), address)
+        table[0] = team.address
+        _from_python(_lead, 1)(0, 1, table.buffer_info()[0])
+
+
+@functools.cache
+def code_of(loop: Kernel) -> int:
+    """For a table that is written by hand: the address of a kernel that reads its WORDS itself."""
+    return loop.prepared()[0]
 
 
 def launch(loop: Kernel, parts: int, *arguments: Any, **constants: Any) -> None:
-    """Run a kernel in so many parts; or, while a Program is being recorded, note it."""
+    """Add a call of a kernel, in so many parts, to the Program that is being recorded."""
     code, words = loop.prepared(*arguments, **constants)
-    if (launches := recording.get()) is None:
-        run_table(array.array("q", [*row_of(code, parts, words), 0]), parts)
-    else:
-        launches.append(Launch(code, parts, words))
+    recording.get().append(Launch(code, parts, words))

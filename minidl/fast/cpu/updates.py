@@ -2,30 +2,45 @@
 
 import array
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minidl.backend.seam import fast
 from minidl.fast.cpu import vector_math
-from minidl.fast.cpu.kernels import kernel
-from minidl.fast.cpu.language import View, blocks, loop, share, vectors, when
-from minidl.fast.cpu.planned import address_of
-from minidl.fast.cpu.team import launch, parts_for
-from minidl.fast.cpu.values import LANES, Int, Value, Variable, constant, larger, smaller, where
+from minidl.fast.cpu.kernels import Kernel, kernel
+from minidl.fast.cpu.language import WORDS, View, blocks, loop, share, vectors, when
+from minidl.fast.cpu.team import code_of, parts_for, run_table
+from minidl.fast.cpu.values import LANES, Value, Variable, constant, larger, smaller, where
 from minidl.tensor.dtypes import float32, int64
 
 # A dead unit's average would decay into subnormal numbers and stay there, and arithmetic on those is very slow.
 _NEGLIGIBLE = 1e-30
 
 
+def _call(loops: Kernel, parts: int, numbers: Sequence[float], words: Iterable[int]) -> None:
+    """These run on real arrays, whose ids are among the words."""
+    table = array.array("q", [0, code_of(loops), parts, 0])
+    table.frombytes(array.array("d", numbers).tobytes())
+    table.extend(words)
+    table[3] = len(table) - 1
+    table.append(0)
+    run_table(table, parts)
+
+
+def _numbers(count: int) -> list[Value]:
+    return [WORDS[i].converted("bitcast", "double") for i in range(count)]
+
+
 @kernel
-def _adam(address: Int, count: Int, settings: Any, eps_first: Int) -> None:
-    """The table at `address` has a column for each parameter: its size, its step, and where w, g, m and v are."""
-    table, (lr, beta1, beta2, eps, decay, shrink) = View.at(address, "i64", [6, count], [count, 1]), settings
+def _adam() -> None:
+    """After the settings comes a table with a column for each parameter: its size, its step, and w, g, m and v."""
+    (lr, beta1, beta2, eps, decay, shrink, eps_first), count = _numbers(7), WORDS[7]
+    table = WORDS.seen_as([6, count], [count, 1], 8)
     for i in loop(count):
         size, step = table[0, i], table[1, i].to("double").repeated(1)
-        w, g, m, v = (View.at(table[row, i]) for row in range(2, 6))
+        w, g, m, v = (View.of_object(table[row, i]) for row in range(2, 6))
         m_bias, v_bias = (1 - vector_math.function("power", beta.repeated(1), step).lane(0) for beta in (beta1, beta2))
         root = v_bias.intrinsic("sqrt")
         rate, floor = (lr * root / m_bias).to("float"), where(eps_first != 0, eps, eps * root).to("float")
@@ -64,23 +79,23 @@ def _adam_update(
     sizes, counts = [w.size for w in weights], [int(step) + 1 for step in steps]
     for step, count in zip(steps, counts, strict=True):
         step[()] = count
-    table = array.array("q", [*sizes, *counts, *map(address_of, [*weights, *grads, *means, *squares])])
     decays = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
-    settings = tuple(map(float, (lr, *betas, eps, *decays)))
-    launch(_adam, parts_for(4 * sum(sizes)), table.buffer_info()[0], len(weights), settings, int(eps_first))
+    words = [len(sizes), *sizes, *counts, *map(id, [*weights, *grads, *means, *squares])]
+    _call(_adam, parts_for(4 * sum(sizes)), [lr, *betas, eps, *decays, eps_first], words)
 
 
 @kernel
-def _move_running(addresses: Any, batches: Int, size: Int, momentum: Value, var_scale: Value) -> None:
-    """`batches` is the address of the count, or 0. A negative momentum weighs all batches alike."""
-    running_mean, running_var, mean, var = map(View.at, addresses)
+def _move_running() -> None:
+    """A negative momentum weighs all batches alike. `batches` is 0 if there is no count."""
+    (momentum, var_scale), size, batches = _numbers(2), WORDS[2], WORDS[3]
+    running_mean, running_var, mean, var = (View.of_object(WORDS[i]) for i in range(4, 8))
     is_healthy, count = Variable(constant(True, "i1", 0)), Variable(1)
     for i in loop(size):
         is_healthy.set(is_healthy & (abs(mean[i]) < math.inf) & (abs(var[i]) < math.inf))
     with when(is_healthy):
         with when(batches != 0):
-            count += View.at(batches, "i64")[0]
-            View.at(batches, "i64")[0] = count
+            count += View.of_object(batches, "i64")[0]
+            View.of_object(batches, "i64")[0] = count
         rate = where(momentum < 0, 1 / larger(count, 1).to("double"), momentum).to("float")
         for i in loop(size):
             running_mean[i] += rate * (mean[i] - running_mean[i])
@@ -96,8 +111,5 @@ def _can_move(running_mean: Any, running_var: Any, batches: Any, mean: Any, var:
 @fast("update_running", "cpu", _can_move)
 def _update_running(*arrays: Any, momentum: float | None, var_scale: float) -> None:
     running_mean, running_var, batches, mean, var = arrays
-    addresses = tuple(map(address_of, (running_mean, running_var, mean, var)))
-    rate = -1.0 if momentum is None else float(momentum)
-    launch(
-        _move_running, 1, addresses, 0 if batches is None else address_of(batches), mean.size, rate, float(var_scale)
-    )
+    words = mean.size, 0 if batches is None else id(batches), *map(id, (running_mean, running_var, mean, var))
+    _call(_move_running, 1, [-1 if momentum is None else momentum, var_scale], words)

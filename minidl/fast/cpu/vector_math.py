@@ -12,18 +12,9 @@ from minidl.fast.cpu.values import Value, alike, call, emit, where
 
 _LN2_HIGH = 0.693359375  # few enough bits that its products are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Least-squares fits: erf(x) / x in x^2 for x up to 1, and log(1 - erf(x)) in x - 1 for x from 1 to 4.
-_ERF_NEAR = [1.12837917, -0.376126298, 0.112836345, -0.0268560629, 0.00519294254, -0.000805359227, 8.00626668e-05]
-_ERF_FAR = [
-    -1.84960551,
-    -2.63896738,
-    -0.843108815,
-    -0.0415551375,
-    0.0100279487,
-    -0.001991865,
-    2.79253256e-4,
-    -1.97357416e-5,
-]
+# A fit of erf(x) / x as a ratio of polynomials in x^2, up to where erf rounds to 1.
+_ERF_ABOVE = [1.12837911, 0.189667523, 0.0526681766, 0.00373837631, 0.000285062997, 2.06646951e-06]
+_ERF_BELOW = [1.0, 0.501421213, 0.113819249, 0.0149143375, 0.00115738367, 3.82700237e-05]
 
 
 def function(name: str, *operands: Value) -> Value:
@@ -136,9 +127,9 @@ def _arctan(x: Value) -> Value:
 
 
 def _erf(x: Value) -> Value:
-    size = abs(x)
-    far = -_moderate_expm1(_polynomial(_within(size, 1, 4) - 1, _ERF_FAR))
-    return where(size < 1, x * _polynomial(x * x, _ERF_NEAR), far.intrinsic("copysign", x))
+    near = _within(x, -4.5, 4.5)  # by there, the ratio has passed 1
+    square = near * near
+    return _within(near * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), -1, 1)
 
 
 def _power(x: Value, exponent: Value) -> Value:

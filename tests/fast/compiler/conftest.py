@@ -12,7 +12,7 @@ def compiled_traces(monkeypatch):
     from minidl.fast.cpu.planned import recording
 
     def execute(self, tensors, execute=fused.Fused.execute):
-        if recording.get() is None:
+        if recording.get(None) is None:
             ran.append(self)
         execute(self, tensors)
 
