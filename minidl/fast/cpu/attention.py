@@ -93,11 +93,6 @@ def _forward(heads: _Heads, mask: Any, y: View, is_causal: Int, scale: Value, wo
 def _backward(
     heads: _Heads, mask: Any, dy: View, gradients: _Heads, is_causal: Int, scale: Value, work: View, **panels: Any
 ) -> None:
-    for head in shared(*dy.shape[:2]):
-        for sums in (gradients.key[tuple(head)], gradients.value[tuple(head)]):
-            for key in loop(sums.shape[0]):
-                for lanes in vectors(sums.shape[1]):
-                    sums[key, lanes] = 0
     for block in _blocks(heads, is_causal):
         head, queries, keys = block
         weights = _weights(heads, mask, block, is_causal, scale, work[PART])
@@ -109,8 +104,11 @@ def _backward(
                 mean += weights[key, lanes] * slopes[key, lanes]
             for key in loop(keys):
                 slopes[key, lanes] = weights[key, lanes] * (slopes[key, lanes] - mean) * scale.to("float")
-        gemm.multiply(weights, dy[head][queries], gradients.value[head][:keys], 1, **panels)
-        gemm.multiply(slopes, heads.query[head][queries], gradients.key[head][:keys], 1, **panels)
+        for left, right, sums in (weights, dy, gradients.value), (slopes, heads.query, gradients.key):
+            gemm.multiply(left, right[head][queries], sums[head][:keys], queries.start, **panels)
+            for key in loop(where(queries.start == 0, keys, sums.shape[2]), sums.shape[2]):  # which it has not seen
+                for features in vectors(sums.shape[3]):
+                    sums[head][key, features] = 0
         gemm.multiply(slopes.T, heads.key[head][:keys], gradients.query[head][queries], 0, **panels)
 
 

@@ -17,7 +17,7 @@ from minidl.fast.cpu.team import launch, parts_for
 from minidl.fast.cpu.values import LANES, Int, Value, Variable, constant, larger, smaller, where
 
 HAS_WIDE_REGISTERS = REGISTER_LANES == LANES  # as with AVX-512, which has 32 of them
-_TILE_ROWS = 6
+_TILE_ROWS, _UNROLLED = 6, 4
 _BLOCK_ROWS, _MOST_DEPTH = 16 * _TILE_ROWS, 256  # a block of `a`, which stays in the second cache
 _MOST_PACKED = 2**16  # values of b, likewise
 
@@ -31,10 +31,13 @@ def panel_width(columns: int) -> int:
 def multiply_tile(a: Sequence[View], column: Callable[[Int], Int], b: View, lanes: Lanes) -> list[Variable]:
     """For each row of `a`, the sum over k of a[row][column(k)] * b[k, lanes]."""
     sums = [Variable(constant(0, lanes=lanes.size)) for _ in a]
-    for k in loop(b.shape[0]):
-        factors, offset = b[k, lanes], column(k)
-        for row, total in zip(a, sums, strict=True):
-            total += row[offset] * factors
+    whole = b.shape[0] & -_UNROLLED
+    for start, stop, count in (0, whole, _UNROLLED), (whole, b.shape[0], 1):
+        for first in loop(start, stop, count):
+            for k in range(count):
+                factors, offset = b[first + k, lanes], column(first + k)
+                for row, total in zip(a, sums, strict=True):
+                    total += row[offset] * factors
     return sums
 
 
