@@ -1,4 +1,4 @@
-"""A short check of what depends on the platform: the tuned kernels, the files of a run, and the command line."""
+"""A short check of what depends on the platform: the kernels, compiled programs, the files of a run, and the command line."""
 
 import contextlib
 import io
@@ -16,18 +16,20 @@ from minidl.backend import seam
 from minidl.cli import main
 
 
-def two_steps(dtype):
-    """Gradients of a network with direct and Winograd convolution, two norms and pooling, around an Adam step."""
+def two_steps(dtype, wrap=lambda model: model):
+    """Gradients of a network with direct and Winograd convolution, norms, pooling and attention, around an Adam step."""
     minidl.manual_seed(0)
     model = nn.Sequential(
         *[nn.Conv2d(3, 10, 3, padding=1, bias=False), nn.BatchNorm2d(10), nn.ReLU(), nn.MaxPool2d(2)],
-        *[nn.Conv2d(10, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.Tanh(), nn.Flatten(), nn.Linear(1024, 10)],
+        *[nn.Conv2d(10, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.Tanh(), nn.Flatten(2)],
+        *[nn.TransformerEncoderLayer(64, 2, 40, 0.0, lambda x: nn.functional.gelu(x).sin(), batch_first=True)],
+        *[nn.Flatten(), nn.Linear(1024, 10)],
     ).to(dtype)
     images, labels = minidl.randn(16, 3, 16, 16).to(dtype), minidl.randint(10, (16,))
     optimizer = minidl.optim.Adam(model.parameters(), eps=1e-3)
     for _ in range(2):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images), labels).backward()
+        nn.functional.cross_entropy(wrap(model)(images), labels).backward()
         optimizer.step()
     return np.concatenate([p.grad.numpy().ravel() for p in model.parameters()])
 
@@ -35,11 +37,15 @@ def two_steps(dtype):
 def check_kernels():
     assert not seam.why_not_fast("cpu"), seam.why_not_fast("cpu")
     minidl.set_num_threads(3)
-    fast = two_steps(minidl.float32)
     with seam.reference_kernels():
-        error = np.abs(fast - two_steps(minidl.float64)).max()
-    assert error < 2e-5, error
-    print(f"kernels: gradients within {error:.1e} of the reference in float64", flush=True)
+        exact = two_steps(minidl.float64)
+    for name, found in {
+        "kernels": two_steps(minidl.float32),
+        "compiled": two_steps(minidl.float32, minidl.compile),
+        "compiled in float64": two_steps(minidl.float64, minidl.compile),
+    }.items():
+        assert (error := np.abs(found - exact).max()) < 2e-5, (name, error)
+        print(f"{name}: gradients within {error:.1e} of the reference in float64", flush=True)
 
 
 def command(*words):

@@ -11,12 +11,15 @@ import tempfile
 TRAIN = """
 import resource, sys, time
 import {library} as library
+from benchmarks import variants
 from benchmarks.workloads import INPUT_SHAPES, build
-model = build(library.nn, "{workload}")
+is_text = "{workload}" == "gpt"
+model = variants.transformer(library, variants.built_in_layer_norm, True) if is_text else build(library.nn, "{workload}")
 model = library.compile(model) if {compiled} else model
 optimizer = library.optim.Adam(model.parameters())
 for step, batch in enumerate({batches}):
-    images, labels = library.randn(batch, *INPUT_SHAPES["{workload}"][1:]), library.randint(10, (batch,))
+    images = library.randint(65, (batch, 64)) if is_text else library.randn(batch, *INPUT_SHAPES["{workload}"][1:])
+    labels = library.randint(10, (64 * batch if is_text else batch,))
     start = time.perf_counter()
     optimizer.zero_grad()
     library.nn.functional.cross_entropy(model(images), labels).backward()
@@ -46,12 +49,13 @@ def train(library, workload, batches, compiled=False, **environment):
 
 def main():
     print(f"import minidl: {sorted(python(IMPORT)[0][0] for _ in range(5))[2]:.2f} s")
-    for workload in ("cnn", "resnet20"):
-        with tempfile.TemporaryDirectory() as cache:
-            cold, warm = (train("minidl", workload, [128], NUMBA_CACHE_DIR=cache)[0][1] for _ in range(2))
-        train("minidl", workload, [128])  # fills the usual cache, so that no row below includes Numba's compiler
-        compiled = train("minidl", workload, [128], compiled=True)[0][1]
-        print(f"first {workload} step: {cold:.1f} s; {warm:.1f} s with cached kernels; {compiled:.1f} s if compiled")
+    print("\n| first step, s | no cache | cached | compiled, no cache | compiled, cached |\n|---|--:|--:|--:|--:|")
+    for workload, batch in ("cnn", 128), ("resnet20", 128), ("gpt", 12):
+        times = []
+        for compiled in (False, True):
+            with tempfile.TemporaryDirectory() as cache:
+                times += [train("minidl", workload, [batch], compiled, MINIDL_CACHE_DIR=cache)[0][1] for _ in range(2)]
+        print(f"| {workload} | {' | '.join(f'{each:.1f}' for each in times)} |", flush=True)
 
     print("\n| peak memory of the process, MiB | minidl | compiled | PyTorch |\n|---|--:|--:|--:|")
     for workload, batch in [
@@ -61,6 +65,7 @@ def main():
         ("resnet20", 128),
         ("resnet20", 1280),
         ("resnet9", 512),
+        ("gpt", 128),
     ]:
         contenders = ("minidl", False), ("minidl", True), ("torch", False)
         peaks = [train(library, workload, [batch] * 3, compiled)[-1][0] for library, compiled in contenders]

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     facts = {
         "minidl": __version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        "packages": ", ".join(map(_package, ["numpy", "scipy", "numba", "mpi4py"])),
+        "packages": ", ".join(map(_package, ["numpy", "scipy", "llvmlite", "mpi4py"])),
         "cpu threads": str(get_num_threads()),
         "cpu kernels": _kernels("cpu"),
         **cuda.describe(),

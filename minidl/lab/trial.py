@@ -114,7 +114,7 @@ def _versions(settings: Settings) -> dict[str, str]:
     if settings.device == "cuda":
         versions["CuPy"] = minidl.device("cuda").xp.__version__
     elif not obstacle:
-        versions["Numba"] = metadata.version("numba")
+        versions["llvmlite"] = metadata.version("llvmlite")
     return versions | {
         "kernels": f"reference, as {obstacle}" if obstacle else "fast",
         "threads": str(minidl.get_num_threads()),

@@ -204,6 +204,6 @@ import sys
 from minidl.utils.data import DataLoader
 import minidl.data, minidl.utils.data
 assert minidl.utils.data is minidl.data and DataLoader is minidl.data.DataLoader
-print([name for name in ("PIL", "pooch", "tqdm", "scipy", "matplotlib", "numba") if name in sys.modules])
+print([name for name in ("PIL", "pooch", "tqdm", "scipy", "matplotlib", "llvmlite") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

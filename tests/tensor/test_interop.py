@@ -105,6 +105,6 @@ def test_random_fills_have_their_distributions(device):
 
 
 def test_importing_minidl_loads_nothing_heavy():
-    heavy = ["scipy", "numba", "matplotlib", "safetensors", "cupy", "torch", "PIL", "tqdm", "pooch"]
+    heavy = ["scipy", "llvmlite", "matplotlib", "safetensors", "cupy", "torch", "PIL", "tqdm", "pooch"]
     script = f"import sys, minidl; assert not sys.modules.keys() & {heavy}; minidl.Tape, minidl.utils.data.Dataset"
     subprocess.run([sys.executable, "-c", script], check=True)
