@@ -109,7 +109,7 @@ class _Backward(Op):
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         loan, kept = node.saved
         if not (self.refusal or grad_mode.get() or any(watcher.wants_plain_ops for watcher in watchers.get())):
-            with contextlib.suppress(Unsupported):  # which has set the refusal
+            with contextlib.suppress(Unsupported):
                 return self._as_tensors(self.fused.gradients(self.slot, loan.arrays, kept, dy._array), node, dy)
         return self._plainly(node, loan, dy)
 

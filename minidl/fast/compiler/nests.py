@@ -3,8 +3,9 @@
 A nest visits every combination of its loop counters. At each, it computes its `steps` and writes its `results`.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,11 +62,10 @@ class Nest(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[Result, ...]
 
-    def positions(self) -> Iterator[Position]:
-        for step in self.steps:
-            if step.buffer:
-                yield from (step.position, *(position for position, _ in step.guards))
-        yield from (result.position for result in self.results)
+    def positions(self) -> list[Position]:
+        """Each one once."""
+        found = [access.position for access in (*self.steps, *self.results) if access.buffer]
+        return list(dict.fromkeys(found + [position for step in self.steps for position, _ in step.guards]))
 
     def buffers(self) -> list[Buffer]:
         read = [step.buffer for step in self.steps if step.buffer]
@@ -73,23 +73,24 @@ class Nest(NamedTuple):
 
     def with_loops(self, lengths: Sequence[int], move: Callable[[Any], Position]) -> "Nest":
         """The same work in other loops. `move` gives each position in terms of those."""
-        steps = [
-            step._replace(position=move(step.position), guards=tuple((move(p), n) for p, n in step.guards))
-            if step.buffer
-            else step
-            for step in self.steps
-        ]
-        results = [result._replace(position=move(result.position)) for result in self.results]
+        moved, steps = {position: move(position) for position in self.positions()}, list(self.steps)
+        for i, (name, dtype, operands, constant, buffer, position, guards) in enumerate(steps):
+            if buffer:
+                guards = guards and tuple([(moved[p], length) for p, length in guards])
+                steps[i] = Step(name, dtype, operands, constant, buffer, moved[position], guards)
+        results = [Result(step, buffer, moved[position], combine) for step, buffer, position, combine in self.results]
         return Nest(tuple(lengths), tuple(steps), tuple(results))
 
     def picking(self, loops: Sequence[int], lengths: Sequence[int] | None = None) -> "Nest":
         """With only these loops, in this order."""
         lengths = lengths or [self.lengths[i] for i in loops]
-        return self.with_loops(lengths, lambda p: Position(p.offset, tuple(p.strides[i] for i in loops)))
+        if list(loops) == list(range(len(self.lengths))):
+            return self
+        return self.with_loops(lengths, lambda p: Position(p.offset, tuple([p.strides[i] for i in loops])))
 
     def merged(self) -> "Nest":
         """Neighbouring loops become one if all positions step through them evenly."""
-        loops, lengths, positions = list[int](), list[int](), list(self.positions())
+        loops, lengths, positions = list[int](), list[int](), self.positions()
         for i, length in enumerate(self.lengths):
             if loops and all(p.strides[i - 1] == p.strides[i] * length for p in positions):
                 loops[-1], lengths[-1] = i, lengths[-1] * length
@@ -99,7 +100,7 @@ class Nest(NamedTuple):
 
     def span(self, position: Position) -> int:
         """How many places a position takes."""
-        return math.prod(length for length, stride in zip(self.lengths, position.strides, strict=True) if stride)
+        return math.prod(itertools.compress(self.lengths, position.strides))
 
 
 def dense_strides(lengths: Sequence[int], is_used: Sequence[Any] | None = None) -> tuple[int, ...]:

@@ -60,6 +60,8 @@ def arranged(nest: Nest) -> list[Job]:
             share = -(-span // 16) * 16  # so that no two threads write to one cache line
             results[i] = result._replace(buffer=flat_buffer(parts * share, dtype), position=position)
             after.append(_finishing(lengths, result, results[i], parts))
+    if not before and not after:
+        return [Job(nest, parts)]
     main = Nest(lengths, tuple(steps), tuple(results)).merged()
     return [*_helpers(before), Job(main, parts), *_helpers(after)]
 

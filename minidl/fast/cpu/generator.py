@@ -45,12 +45,13 @@ class Loops:
     """Call it with an array for each of `given`, to get one for each of `made`."""
 
     def __init__(self, nests: Sequence[Nest], given: Sequence[Buffer], made: Sequence[Buffer]) -> None:
-        self.nests, self.given, self.made = nests, given, made
+        self.nests, self.given, self.made = [nest.merged() for nest in nests], given, made
+        self.own = list({buffer: None for nest in nests for buffer in nest.buffers() if buffer not in given})
 
     def __call__(self, arrays: Sequence[Planned], resize: Callable[[int], int] = int) -> list[Planned]:
         """`resize` gives the true value of each length, stride and size that the nests were made with."""
         memory = dict(zip(self.given, arrays, strict=True))
-        for buffer in {buffer: None for nest in self.nests for buffer in nest.buffers() if buffer not in memory}:
+        for buffer in self.own:
             memory[buffer] = empty(*map(resize, buffer.shape), dtype=buffer.dtype, order=buffer.order())
         for nest in self.nests:
             lengths = list(map(resize, nest.lengths))
@@ -70,6 +71,7 @@ class _Form(NamedTuple):
 
     steps: tuple[Step, ...]
     results: tuple[Result, ...]
+    stored: tuple[np.dtype, ...]  # the dtype of each result's buffer
     are_dense: tuple[bool, ...]  # for each position, whether its last stride is 1
     lanes: int  # 0 for a helper
     is_whole: bool  # whether the last loop is whole vectors
@@ -80,29 +82,32 @@ def _launch(job: Job, arrays: dict[Buffer, Planned]) -> None:
     nest, parts = job
     if parts and len(nest.lengths) == 1:
         nest = nest.with_loops((1, *nest.lengths), lambda p: Position(p.offset, (0, *p.strides)))
-    starts, positions, numbers = list[Planned](), dict[tuple[int, ...], int](), list[Any]()
+    starts, positions, numbers = list[Any](), dict[tuple[int, ...], int](), list[Any]()
 
     def argument(arguments: list[Any], value: Any) -> int:
         arguments.append(value)
         return len(arguments) - 1
 
-    def numbered(access: Any) -> Any:
-        start = argument(starts, arrays[access.buffer].at((), (), access.position.offset))
-        return access._replace(buffer=start, position=positions.setdefault(access.position.strides, len(positions)))
+    def numbered(access: Any) -> tuple[int, int]:
+        """The arguments that hold where a load or result starts, and its strides."""
+        offset, strides = access.position
+        return argument(starts, arrays[access.buffer].address(offset)), positions.setdefault(strides, len(positions))
 
     steps = []
     for step in nest.steps:
         if step.name == "constant":
             number = float(step.constant)
-            step = step._replace(constant=repr(number) if number in _WRITTEN_IN else argument(numbers, number))
+            step = Step(
+                "constant", step.dtype, (), repr(number) if number in _WRITTEN_IN else argument(numbers, number)
+            )
         elif step.name == "load":
             guards = [
                 (positions.setdefault(p.strides, len(positions)), argument(numbers, (p.offset, length)))
                 for p, length in step.guards
             ]
-            step = numbered(step)._replace(guards=tuple(guards))
+            step = Step("load", step.dtype, (), None, *numbered(step), tuple(guards))
         steps.append(step)
-    results = tuple(map(numbered, nest.results))
+    results = tuple([Result(r.step, *numbered(r), r.combine) for r in nest.results])  # type: ignore[arg-type]
     shares = tuple(r.buffer.shape[0] // parts for r in nest.results if r.combine and parts)
 
     width = nest.lengths[-1] if nest.lengths else 1
@@ -110,9 +115,17 @@ def _launch(job: Job, arrays: dict[Buffer, Planned]) -> None:
     is_chained = REGISTER_LANES == LANES and width >= 2 * LANES and any(step.name in C_FUNCTIONS for step in steps)
     lanes = 2 * LANES if is_chained else LANES if parts else 0
     are_dense = tuple(strides[-1:] == (1,) for strides in positions)
-    form = _Form(tuple(steps), results, are_dense, lanes, not parts or width % lanes == 0, width <= 2 * LANES)
+    form = _Form(
+        tuple(steps),
+        results,
+        tuple([r.buffer.dtype for r in nest.results]),
+        are_dense,
+        lanes,
+        not parts or width % lanes == 0,
+        width <= 2 * LANES,
+    )
     tile_rows = max(min(_TILE // width, _LONGEST_RUN), 1 if width > _TILE else 8)
-    strides = tuple(tuple(stride or None for stride in each) for each in positions)
+    strides = tuple([tuple([stride or None for stride in each]) for each in positions])
     launch(_nest, parts or 1, nest.lengths, tile_rows, strides, tuple(starts), tuple(numbers), shares, form=form)
 
 
@@ -130,6 +143,11 @@ def _nest(lengths: Any, tile_rows: Int, strides: Any, starts: Any, numbers: Any,
 class _Writer:
     def __init__(self, form: _Form, depth: int, strides: Any, starts: Any, numbers: Any) -> None:
         self.form, self.starts, self.numbers = form, list(starts), numbers
+        for access, dtype in [
+            *((s, s.dtype) for s in form.steps if s.name == "load"),
+            *zip(form.results, form.stored, strict=True),
+        ]:
+            self.starts[access.buffer] = View.at(starts[access.buffer], ELEMENTS[dtype])
         self.strides = [[*each[:-1], 1] if dense else each for each, dense in zip(strides, form.are_dense, strict=True)]
         self.counters: list[Any] = [None] * depth  # of the loops that are open
         self.reductions = [result for result in form.results if result.combine]

@@ -13,7 +13,7 @@ from typing import Any
 from minidl.backend.threads import compiling
 from minidl.fast.cpu import machine_code
 from minidl.fast.cpu.language import WORDS, View
-from minidl.fast.cpu.planned import Planned
+from minidl.fast.cpu.planned import Address, Planned
 from minidl.fast.cpu.values import ELEMENTS, Function, Value, alike, call
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
@@ -43,11 +43,12 @@ class Kernel:
 
     def _variant(self, form: Any, constants: dict[str, Any]) -> tuple[str, int]:
         key = form, *constants.items()
-        if key not in self._variants:
+        if (variant := self._variants.get(key)) is None:
             with compiling:
-                if key not in self._variants:
-                    self._variants[key] = machine_code.load(self._text(form, constants))
-        return self._variants[key]
+                variant = self._variants[key] = self._variants.get(key) or machine_code.load(
+                    self._text(form, constants)
+                )
+        return variant
 
     def _text(self, form: Any, constants: dict[str, Any]) -> str:
         caller = getattr(Function, "current", None)
@@ -67,13 +68,13 @@ def _flatten(arguments: tuple[Any, ...], words: list[Any]) -> tuple[Any, ...]:
     form: list[Any] = [type(arguments)]
     for x in arguments:
         kind = type(x)
-        if kind is int or x is None or kind is bool:
+        if kind is int or x is None or kind is Address:
             words.append(x or 0)
             form.append(None if x is None else "i64")
         elif isinstance(x, Planned):
-            size, strides = x.itemsize, x.strides
-            words += x.address(), *x.shape, *[stride // size for stride in strides]
-            form.append((View, ELEMENTS[x.dtype], len(strides), not strides or strides[-1] == size or x.shape[-1] == 1))
+            _, shape, steps = x.place
+            words += x.address(), *shape, *steps
+            form.append((View, ELEMENTS[x.dtype], len(steps), not steps or steps[-1] == 1 or shape[-1] == 1))
         elif isinstance(x, tuple):
             form.append(_flatten(x, words))
         elif kind is View:

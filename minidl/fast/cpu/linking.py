@@ -5,7 +5,7 @@ The stages run once on Planned arrays, and then the engine's ordinary backward p
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from minidl.backend import seam
 from minidl.backend.device import Array
@@ -22,7 +22,7 @@ from minidl.fast.cpu.program import Program, as_outputs, in_one_block, memories_
 from minidl.fast.cpu.sums import PuttingSumsOff, terms_of
 from minidl.tensor import Tensor
 from minidl.tensor.core import Node, wrap
-from minidl.tensor.modes import OpSettings, watched_by
+from minidl.tensor.modes import OpSettings, keeps_graph, watched_by
 from minidl.tensor.primitive import Op
 from minidl.tensor.views import row_major_copy
 
@@ -52,6 +52,14 @@ def _with_forks_named(trace: Trace) -> Trace:
     return trace._replace(wanted=tuple({*trace.wanted, *named}), named=tuple(set(named)))
 
 
+class _BackwardPass(NamedTuple):
+    launches: list[Launch]
+    held: dict[int, Planned]  # the inputs and outputs that it reads, by their place in the loan
+    dy: Planned
+    gradients: dict[int, Planned]  # by slot
+    programs: dict[bool, Program]  # by whether it may overwrite what the forward pass kept
+
+
 class Linked(Fused):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace := _with_forks_named(trace))
@@ -78,17 +86,10 @@ class Linked(Fused):
         read = {slot: memories_of(own) for slot, (_, _, own) in passes.items()}
         kept = in_one_block({m: None for memories in read.values() for m in memories if m in written and m not in held})
         self.program = Program(launches, inputs, [*outputs, kept])
-        self.backward_programs = {}
+        self.kept, self.backward_passes = kept, dict[int, _BackwardPass]()
         for slot, (dy, found, own) in passes.items():
-            places, arrays = (
-                [held[m][0] for m in read[slot] if m in held],
-                [held[m][1] for m in read[slot] if m in held],
-            )
-            self.backward_programs[slot] = (
-                Program(own, [*arrays, kept, dy], list(found.values())),
-                places,
-                dy,
-                list(found),
+            self.backward_passes[slot] = _BackwardPass(
+                own, dict(held[m] for m in read[slot] if m in held), dy, found, {}
             )
 
     def _record_backward(
@@ -108,14 +109,20 @@ class Linked(Fused):
 
     def compute(self, arrays: Sequence[Array], **options: Any) -> tuple[list[Array], Any]:
         *outputs, kept = self.program(arrays)
-        return outputs, kept
+        return outputs, [kept]
 
     def gradients(self, slot: int, held: Sequence[Array], kept: Any, dy: Array, **options: Any) -> dict[int, Array]:
-        program, places, planned, sources = self.backward_programs[slot]
-        if dy.strides != planned.strides or not dy.flags.aligned:
-            dy = dy.transpose(planned.place.order())
+        own, is_last = self.backward_passes[slot], len(self.backward_passes) == 1 and not keeps_graph.get()
+        if not kept:
+            raise Unsupported("an interrupted backward pass has used up what the forward pass kept")
+        if is_last not in own.programs:
+            inputs, spent = [*own.held.values(), self.kept, own.dy], self.kept.memory if is_last else None
+            own.programs[is_last] = Program(own.launches, inputs, list(own.gradients.values()), spent)
+        if dy.strides != own.dy.strides or not dy.flags.aligned:
+            dy = dy.transpose(own.dy.place.order())
             dy = dy if dy.flags.c_contiguous and dy.flags.aligned else row_major_copy(dy)
-        return dict(zip(sources, program([*map(held.__getitem__, places), kept, dy]), strict=True))
+        arrays = [*map(held.__getitem__, own.held), kept.pop() if is_last else kept[0], dy]
+        return dict(zip(own.gradients, own.programs[is_last](arrays), strict=True))
 
 
 def _order_of(x: Planned) -> Sequence[int]:

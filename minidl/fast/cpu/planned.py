@@ -50,15 +50,18 @@ class Planned(Placeholder):
 
     def __init__(self, memory: Memory, place: Place, dtype: np.dtype) -> None:
         self.memory, self.place, self.dtype, self.itemsize = memory, place, dtype, dtype.itemsize
-        self.shape, self.ndim, self.size = place.shape, len(place.shape), place.size
-        self.strides = tuple([step * dtype.itemsize for step in place.steps])
+        self.shape, self.ndim, self.size = place.shape, len(place.shape), math.prod(place.shape)
+
+    @property
+    def strides(self) -> Shape:
+        return tuple([step * self.itemsize for step in self.place.steps])
 
     def at(self, shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Planned:
         """Any view of the same memory, from `start` elements on."""
         return self._at(Place(self.place.start + start, tuple(shape), tuple(steps)))
 
-    def address(self) -> Address:
-        return Address(self.memory, self.place.start * self.itemsize)
+    def address(self, start: int = 0) -> Address:
+        return Address(self.memory, (self.place.start + start) * self.itemsize)
 
     def _at(self, place: Place) -> Planned:
         return Planned(self.memory, place, self.dtype)

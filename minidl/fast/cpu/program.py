@@ -38,17 +38,24 @@ def _fill_in_addresses() -> None:
 class Program:
     """Call it with an array for each of `inputs`, to get one for each of `outputs`. All other memory is scratch."""
 
-    def __init__(self, launches: Sequence[Launch], inputs: Sequence[Planned], outputs: Sequence[Planned]) -> None:
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        inputs: Sequence[Planned],
+        outputs: Sequence[Planned],
+        spent: Memory | None = None,
+    ) -> None:
+        """`spent` is an input from `in_one_block`, whose parts may serve as scratch once they have been read."""
         numbers = {x.memory: i for i, x in enumerate([*inputs, *outputs])}
-        offsets, self.scratch_size = _laid_end_to_end(launches, numbers)
+        homes, self.scratch_size = _homes(launches, numbers, spent)
         table, owners = [0, *row_of(code_of(_fill_in_addresses), 1, [0, 0])], dict[int, int]()
         for launch in launches:
-            for word in row_of(*launch):
-                if type(word) is Address:
-                    memory, start = word.memory.inside or (word.memory, 0)
-                    owners[len(table)] = numbers.get(memory, len(inputs) + len(outputs))
-                    word = word.offset + start + offsets.get(memory, 0)
-                table.append(word)
+            start = len(table)
+            table += row_of(*launch)
+            for place in [i for i in range(start, len(table)) if type(table[i]) is Address]:
+                own, offset = table[place]
+                memory, inside = homes.get(own) or own.inside or (own, 0)
+                owners[place], table[place] = numbers.get(memory, len(inputs) + len(outputs)), offset + inside
         self._pairs = array.array("q", [n for place, owner in owners.items() for n in (place, len(table) + 1 + owner)])
         table[4:6] = self._pairs.buffer_info()[0], len(owners)
         self._table = array.array("q", [*table, 0])
@@ -71,30 +78,39 @@ def _room_for(memory: Memory) -> int:
     return -(-memory.size // 64) * 64 + 320 * (memory.size >= 4096)
 
 
-def _laid_end_to_end(launches: Sequence[Launch], others: Collection[Memory]) -> tuple[dict[Memory, int], int]:
-    """Where each scratch block starts, and the room for all. One takes the place of another that is done with."""
-    uses = [[m for m in dict.fromkeys(each.memories()) if m not in others and not m.inside] for each in launches]
+def _homes(
+    launches: Sequence[Launch], others: Collection[Memory], spent: Memory | None
+) -> tuple[dict[Memory, Address], int]:
+    """Where each scratch block lies, and how much room they need. One takes the place of another that is done with."""
+    uses = [[memory for memory in dict.fromkeys(each.memories()) if memory not in others] for each in launches]
     last_uses = {memory: turn for turn, memories in enumerate(uses) for memory in memories}
-    offsets, size = dict[Memory, int](), 0
-    edges: list[Any] = [0, math.inf]  # the start and stop of each gap, in turn
+    homes, room = dict[Memory, Address](), Memory(0)
+    edges: dict[Any, list[Any]] = {spent: [], room: [0, math.inf]}  # the start and stop of each gap, in turn
     for turn, memories in enumerate(uses):
         for memory in memories:
-            if memory not in offsets:
-                gap = next(i for i in range(0, len(edges), 2) if edges[i + 1] - edges[i] >= _room_for(memory))
-                offsets[memory] = edges[gap]
-                size = max(size, edges[gap] + _room_for(memory))
-                _toggle(edges, offsets[memory], _room_for(memory))
+            if memory not in homes and not memory.inside:
+                size = _room_for(memory)
+                gaps = ((block, *own[i : i + 2]) for block, own in edges.items() for i in range(0, len(own), 2))
+                homes[memory] = block, start = next(
+                    Address(b, start) for b, start, stop in gaps if stop - start >= size
+                )
+                room.size = max(room.size, start + size) if block is room else room.size
+                _toggle(edges[block], start, size)
         for memory in memories:
-            if last_uses[memory] == turn:
-                _toggle(edges, offsets[memory], _room_for(memory))
-    return offsets, size
+            block, start = homes.get(memory) or memory.inside  # type: ignore[misc]
+            if last_uses[memory] == turn and block in edges:
+                _toggle(edges[block], start, _room_for(memory))
+    return homes, room.size
 
 
 def _toggle(edges: list[int], start: int, length: int) -> None:
     """Take a range out of the gaps, or give it back."""
     for edge in (start, start + length):
         i = bisect.bisect_left(edges, edge)
-        edges[i : i + (edges[i] == edge)] = [] if edges[i] == edge else [edge]
+        if edges[i : i + 1] == [edge]:
+            del edges[i]
+        else:
+            edges.insert(i, edge)
 
 
 def recorded(work: Callable[[], T]) -> tuple[T, list[Launch]]:

@@ -31,7 +31,7 @@ class _Sum(Planned):
         self.dtype, self.itemsize, self.terms = dtype, dtype.itemsize, terms
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("memory", "place", "strides"):
+        if name not in ("memory", "place"):
             raise AttributeError(name)
         terms, self.terms = sorted(self.terms, key=lambda term: -term[1].size), []
         first = terms[0][1]
