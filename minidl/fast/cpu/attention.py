@@ -11,8 +11,8 @@ import numpy as np
 
 from minidl.fast.cpu import gemm
 from minidl.fast.cpu.kernels import kernel
-from minidl.fast.cpu.language import PART, Lanes, View, loop, shared, vectors
-from minidl.fast.cpu.layout import transpose, with_dense_rows
+from minidl.fast.cpu.language import PART, Lanes, View, blocks, loop, shared, vectors
+from minidl.fast.cpu.layout import SQUARE, transpose, with_dense_rows
 from minidl.fast.cpu.planned import Planned, are_float32, empty, scratch
 from minidl.fast.cpu.program import offer
 from minidl.fast.cpu.team import launch, parts_for
@@ -22,7 +22,6 @@ from minidl.tensor.dtypes import boolean
 
 _MOST_QUERIES = 64  # in a block
 _ROW = _MOST_QUERIES + LANES  # from one key's scores to the next; a power of two would crowd a few sets of the cache
-_SCORE_PANEL = 2 * LANES if gemm.HAS_WIDE_REGISTERS else LANES
 
 
 class _Heads(NamedTuple):
@@ -46,7 +45,7 @@ def _blocks(heads: _Heads, is_causal: Int) -> Iterator[tuple[Any, slice, Int]]:
 def _dot_products(keys: View, queries: View, columns: View, scores: View) -> None:
     """scores = keys @ queries.T, by way of `columns`."""
     transpose(queries, columns)
-    gemm.multiply(keys, columns[: keys.shape[1]], scores[:, : queries.shape[0]], 0, width=_SCORE_PANEL, is_whole=True)
+    gemm.multiply(keys, columns[: keys.shape[1]], scores[:, : blocks(queries.shape[0], SQUARE) * SQUARE], 0)
 
 
 @kernel
@@ -54,7 +53,7 @@ def _softmax(scores: View, mask: Any, first_query: Int, is_causal: Int, scale_bi
     """In place, along the keys. A query that may look nowhere gets zeros."""
     keys, queries = scores.shape
     scale = scale_bits.converted("bitcast", "double").to("float")
-    for lanes in vectors(0, queries + (LANES - 1) & -LANES, is_whole=True):
+    for lanes in vectors(blocks(queries, LANES) * LANES, is_whole=True):
         last_seen = (lanes + where(is_causal != 0, first_query, keys)).numbers()
         peak, total = Variable(constant(-math.inf)), Variable(constant(0))
         for key in loop(keys):
@@ -82,17 +81,15 @@ def _weights(heads: _Heads, mask: Any, block: Any, is_causal: Int, scale: Value,
 
 
 @kernel
-def _forward(heads: _Heads, mask: Any, y: View, is_causal: Int, scale: Value, work: View, **panels: Any) -> None:
+def _forward(heads: _Heads, mask: Any, y: View, is_causal: Int, scale: Value, work: View) -> None:
     for block in _blocks(heads, is_causal):
         head, queries, keys = block
         weights = _weights(heads, mask, block, is_causal, scale, work[PART])
-        gemm.multiply(weights.T, heads.value[head][:keys], y[head][queries], 0, **panels)
+        gemm.multiply(weights.T, heads.value[head][:keys], y[head][queries], 0)
 
 
 @kernel
-def _backward(
-    heads: _Heads, mask: Any, dy: View, gradients: _Heads, is_causal: Int, scale: Value, work: View, **panels: Any
-) -> None:
+def _backward(heads: _Heads, mask: Any, dy: View, gradients: _Heads, is_causal: Int, scale: Value, work: View) -> None:
     for block in _blocks(heads, is_causal):
         head, queries, keys = block
         weights = _weights(heads, mask, block, is_causal, scale, work[PART])
@@ -105,11 +102,11 @@ def _backward(
             for key in loop(keys):
                 slopes[key, lanes] = weights[key, lanes] * (slopes[key, lanes] - mean) * scale.to("float")
         for left, right, sums in (weights, dy, gradients.value), (slopes, heads.query, gradients.key):
-            gemm.multiply(left, right[head][queries], sums[head][:keys], queries.start, **panels)
+            gemm.multiply(left, right[head][queries], sums[head][:keys], queries.start)
             for key in loop(where(queries.start == 0, keys, sums.shape[2]), sums.shape[2]):  # which it has not seen
                 for features in vectors(sums.shape[3]):
                     sums[head][key, features] = 0
-        gemm.multiply(slopes.T, heads.key[head][:keys], gradients.query[head][queries], 0, **panels)
+        gemm.multiply(slopes.T, heads.key[head][:keys], gradients.query[head][queries], 0)
 
 
 def _accepts(query: Any, key: Any, value: Any, mask: Any, **settings: Any) -> bool:
@@ -131,12 +128,10 @@ def _attention(query: Planned, key: Planned, value: Planned, mask: Any, *, scale
     (*batch, queries, features), (keys, values) = heads.query.shape, heads.value.shape[2:]
     mask = None if mask is None else np.broadcast_to(mask, (*batch, queries, keys))
     parts = parts_for(heads.query.size * keys // 8, most=math.prod(batch))
-    width = gemm.panel_width(min(features, values))
-    panels = {"width": width, "is_whole": features % width == values % width == 0}
 
     def launched(loops: Any, *arrays: Any) -> None:
         work = scratch(parts, 3, max(keys, features, values), _ROW)
-        launch(loops, parts, heads, mask, *arrays, int(is_causal), scale, work, **panels)
+        launch(loops, parts, heads, mask, *arrays, int(is_causal), scale, work)
 
     def backward(dy: Planned, wanted: Sequence[bool]) -> list[Planned | None]:
         launched(_backward, with_four_axes(dy), gradients := _Heads(*(like(x, x.shape[3]) for x in heads)))

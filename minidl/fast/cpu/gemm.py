@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from minidl.fast.cpu.kernels import kernel
+from minidl.fast.cpu.kernels import Kernel, kernel
 from minidl.fast.cpu.language import PART, Lanes, View, blocks, loop, share, shared, unravel, vectors, when
 from minidl.fast.cpu.layout import SQUARE, transpose
 from minidl.fast.cpu.machine_code import REGISTER_LANES
@@ -17,15 +17,11 @@ from minidl.fast.cpu.team import launch, parts_for
 from minidl.fast.cpu.values import LANES, Int, Value, Variable, constant, larger, smaller, where
 
 HAS_WIDE_REGISTERS = REGISTER_LANES == LANES  # as with AVX-512, which has 32 of them
-_TILE_ROWS, _UNROLLED = 6, 4
-_BLOCK_ROWS, _MOST_DEPTH = 16 * _TILE_ROWS, 256  # a block of `a`, which stays in the second cache
+# So many columns are summed at a time, since six rows of them fit in the registers. The last are summed in fewer units.
+_PANEL, _UNIT = (64, 16) if HAS_WIDE_REGISTERS else (16, 8)
+_BLOCK_ROWS, _MOST_DEPTH = 96, 256  # a block of `a`, which stays in the second cache
 _MOST_PACKED = 2**16  # values of b, likewise
-
-
-def panel_width(columns: int) -> int:
-    """How many columns are summed at a time. Six rows of so many sums must fit in the registers."""
-    widths = (64, 32, 16, 8) if HAS_WIDE_REGISTERS else (16, 8)
-    return min(widths, key=lambda width: blocks(columns, width) * (width + 12))
+_UNROLLED = 4
 
 
 def multiply_tile(a: Sequence[View], column: Callable[[Int], Int], b: View, lanes: Lanes) -> list[Variable]:
@@ -42,48 +38,57 @@ def multiply_tile(a: Sequence[View], column: Callable[[Int], Int], b: View, lane
 
 
 @kernel
-def multiply_panel(
-    a: View, b: View, c: View, start: View, tables: Any, height: Int, *, width: int, is_whole: bool
-) -> None:
-    """c = start + a @ b, for at most `width` columns. With `tables`, the rows of a and c and the columns of a are listed.
+def _multiply_panel(a: View, b: View, c: View, start: View, tables: Any, height: Int, *, width: int) -> None:
+    """c = start + a @ b, for up to `width` columns. `start` is c itself, or one row for all.
 
-    `start` is c itself or one row for all. Unless the panel `is_whole`, nothing past c's last column is touched.
+    With `tables`, b is packed, and the rows and columns of `a` and the rows of c are listed.
     """
-    lanes = Lanes(0, None if is_whole else c.shape[1], width)
     rows, columns, places = (table.__getitem__ for table in tables) if tables else [lambda number: number] * 3
+    whole, own = Lanes(0, None, width), Lanes(0, c.shape[1], width)
 
-    def tile(first: Int, count: int) -> None:
+    def tile(first: Int, count: int, lanes: Lanes) -> None:
         numbers = [smaller(first + i, height - 1) if i == count - 1 or count == 4 else first + i for i in range(count)]
         targets = [places(m) for m in numbers]
         for place in targets:
             c[place].prefetch(level=1)
         sums = multiply_tile([a[rows(m)] for m in numbers], columns, b, lanes)
-        totals = [total + start[place, lanes] for place, total in zip(targets, sums, strict=True)]
-        for place, total in zip(targets, totals, strict=True):
-            c[place, lanes] = total
+        for is_whole, lanes in (c.shape[1] == width, whole), (c.shape[1] < width, own):
+            with when(is_whole):
+                totals = [total + start[place, lanes] for place, total in zip(targets, sums, strict=True)]
+                for place, total in zip(targets, totals, strict=True):
+                    c[place, lanes] = total
 
-    even = height + height % 2  # an odd last row is done twice
-    sixes = larger(even - 4 * (even % 3), 0)  # what is left is done in fours, since two rows wait for their sums
-    for first in loop(0, sixes, _TILE_ROWS):
-        tile(first, _TILE_ROWS)
-    for first in loop(sixes, even, 4):
-        tile(first, 4)
+    # An odd last row is done twice. What is left is done in fours, since two rows would wait for their sums.
+    even, count = height + height % 2, 6 if width == _PANEL else 8
+    stop = larger(even - 4 * (even % 3), 0) if count == 6 else even - even % 8
+    for lanes in [whole] if tables else [whole, own]:
+        with when(bool(tables) or (c.shape[1] == width if lanes is whole else c.shape[1] < width)):
+            for first in loop(0, stop, count):
+                tile(first, count, lanes)
+            for first in loop(stop, even, 4):
+                tile(first, 4, lanes)
 
 
-def _zeros(width: int) -> View:
-    zeros = View.on_stack(width)
-    zeros[Lanes(0, None, width)] = 0
+def _in_units(panel: Kernel, a: View, b: View, c: View, *others: Any) -> None:
+    """Call the narrowest form of a kernel that covers the columns of c."""
+    for width in range(_UNIT, _PANEL + 1, _UNIT):
+        with when(blocks(c.shape[1], _UNIT) == width // _UNIT):
+            panel(a, b, c, *others, width=width)
+
+
+def _zeros() -> View:
+    zeros = View.on_stack(_PANEL)
+    zeros[Lanes(0, None, _PANEL)] = 0
     return zeros
 
 
 @kernel
-def multiply(a: View, b: View, c: View, adds: Int, *, width: int, is_whole: bool) -> None:
+def multiply(a: View, b: View, c: View, adds: Int) -> None:
     """c = a @ b, or c += a @ b, for small matrices that are in the cache."""
-    zeros = _zeros(width)
-    for n in loop(0, c.shape[1], width):
-        target = c[:, n : smaller(n + width, c.shape[1])]
-        start = _start(adds != 0, target, zeros)
-        multiply_panel(a, b[:, n:], target, start, None, c.shape[0], width=width, is_whole=is_whole)
+    zeros = _zeros()
+    for n in loop(0, c.shape[1], _PANEL):
+        target = c[:, n : smaller(n + _PANEL, c.shape[1])]
+        _in_units(_multiply_panel, a, b[:, n:], target, _start(adds != 0, target, zeros), None, c.shape[0])
 
 
 def _start(adds: Value, c: View, row: View) -> View:
@@ -91,33 +96,33 @@ def _start(adds: Value, c: View, row: View) -> View:
 
 
 @kernel
-def _multiply_channelwise(
-    a: View, b: View, c: View, start: View, tables: Any, height: Int, *, width: int, is_whole: bool
-) -> None:
-    """As `multiply_panel`, but column n reads `a` n places further on: each channel is convolved on its own."""
-    (rows, columns, places), lanes = tables, Lanes(0, None if is_whole else c.shape[1], width)
-    for first in loop(0, height, 4):
-        numbers = [smaller(first + i, height - 1) for i in range(4)]
-        sources, sums = [a[rows[m]] for m in numbers], [Variable(start[places[m], lanes]) for m in numbers]
-        for k in loop(b.shape[0]):
-            weights, offset = b[k, lanes], columns[k]
-            for source, total in zip(sources, sums, strict=True):
-                total += source[lanes + offset] * weights
-        for m, total in zip(numbers, sums, strict=True):
-            c[places[m], lanes] = total
+def _multiply_channelwise(a: View, b: View, c: View, start: View, tables: Any, height: Int, *, width: int) -> None:
+    """As `_multiply_panel`, but column n reads `a` n places further on: each channel is convolved on its own."""
+    rows, columns, places = tables
+    for lanes in vectors(c.shape[1], size=min(width, LANES)):
+        for first in loop(0, height, 6):
+            numbers = [smaller(first + i, height - 1) for i in range(6)]
+            sources = [a[rows[m], lanes.start :] for m in numbers]
+            sums = [Variable(start[places[m], lanes]) for m in numbers]
+            for k in loop(b.shape[0]):
+                weights, offset = b[k, lanes._replace(count=None)], columns[k]
+                for source, total in zip(sources, sums, strict=True):
+                    total += source[lanes._replace(start=offset)] * weights
+            for m, total in zip(numbers, sums, strict=True):
+                c[places[m], lanes] = total
 
 
 @kernel
-def _pack(b: View, panels: View, *, width: int, is_transposed: bool) -> None:
-    """Copy b, or its transpose, into strips of `width` columns. A strip is then read many times, as one run."""
+def _pack(b: View, panels: View, *, is_transposed: bool) -> None:
+    """Copy b, or its transpose, into panels. Each is then read many times, as one run."""
     depth, columns = b.shape[::-1] if is_transposed else b.shape
     if is_transposed:
-        for n in loop(0, columns, width):
-            transpose(b[n : smaller(n + width, columns)], panels[n // width])
+        for n in loop(0, columns, _PANEL):
+            transpose(b[n : smaller(n + _PANEL, columns)], panels[n // _PANEL])
         return
     for k in loop(depth):
-        for n in vectors(columns, size=width):
-            panels[n.start // width, k, Lanes(0, None, width)] = b[k, n]
+        for n in vectors(columns, size=_PANEL):
+            panels[n.start // _PANEL, k, Lanes(0, None, _PANEL)] = b[k, n]
 
 
 @kernel
@@ -151,9 +156,7 @@ class _Cuts(NamedTuple):
 
 
 @kernel
-def _contract(
-    a: View, b: View, c: View, bias: Any, packed: View, spare: Any, cuts: _Cuts, *, width: int, mode: str
-) -> None:
+def _contract(a: View, b: View, c: View, bias: Any, packed: View, spare: Any, cuts: _Cuts, *, mode: str) -> None:
     """`contract` has the shapes. The last axis of `a` is there so that its steps make no new kernel.
 
     With `spare`, `a` is a transposed matrix, whose blocks are copied there, since its rows would crowd the cache.
@@ -161,11 +164,11 @@ def _contract(
     is_transposed, height, own = mode == "transposed", math.prod(c.shape[3:6]), _Cuts(*unravel(PART, cuts))
     depth, columns = b.shape[:1:-1] if is_transposed else b.shape[2:]
     top, bottom = share(height, own.rows, cuts.rows)
-    left, right = (smaller(n * width, columns) for n in share(blocks(columns, width), own.columns, cuts.columns))
+    left, right = (smaller(n * _PANEL, columns) for n in share(blocks(columns, _PANEL), own.columns, cuts.columns))
     front, back = share(depth, own.depth, cuts.depth)
-    panels, zeros = packed[PART], _zeros(width)
+    panels, zeros = packed[PART], _zeros()
     tables = rows, offsets, places = [View.on_stack(n, "i64") for n in (_BLOCK_ROWS, _MOST_DEPTH, _BLOCK_ROWS)]
-    panel = _multiply_channelwise if mode == "channelwise" else multiply_panel
+    panel = _multiply_channelwise if mode == "channelwise" else _multiply_panel
 
     for group in loop(*share(c.shape[1] * c.shape[2], own.groups, cuts.groups)):
         g = tuple(unravel(group, c.shape[1:3]))
@@ -174,24 +177,21 @@ def _contract(
             _fill_offsets(
                 offsets, 0 if spare else k, deep, a.shape[5:8], (0, 0, spare.steps[1]) if spare else a.steps[5:8]
             )
-            for n0 in loop(left, right, panels.shape[0] * width):
-                n1 = smaller(n0 + panels.shape[0] * width, right)
+            for n0 in loop(left, right, panels.shape[0] * _PANEL):
+                n1 = smaller(n0 + panels.shape[0] * _PANEL, right)
                 block = b[g][n0:n1, k : k + deep] if is_transposed else b[g][k : k + deep, n0:n1]
-                _pack(block, panels, width=width, is_transposed=is_transposed)
+                _pack(block, panels, is_transposed=is_transposed)
                 for m in loop(top, bottom, _BLOCK_ROWS):
                     tall = smaller(_BLOCK_ROWS, bottom - m)
                     _fill_offsets(rows, 0 if spare else m, tall, a.shape[2:5], a.steps[2:5])
                     if spare:
                         _copy_block(a[g].seen_as([deep, tall], [a.steps[7], 1], k * a.steps[7] + m), spare[PART])
                     _fill_offsets(places, m, tall, c.shape[3:6], c.steps[3:6])
-                    for n in vectors(n0, n1, width):
-                        source = (spare[PART] if spare else a[g]).seen_as(
-                            [0, 0], [1, 1], n.start if mode == "channelwise" else 0
-                        )
-                        target = c[(own.depth, *g)].seen_as([0, n1 - n.start], [1, 1], n.start)
-                        first = zeros if bias is None else bias[n.start :]
-                        start, strip = _start(k > front, target, first), panels[(n.start - n0) // width, :deep]
-                        panel(source, strip, target, start, tuple(tables), tall, width=width, is_whole=n.count is None)
+                    for n in loop(n0, n1, _PANEL):
+                        source = (spare[PART] if spare else a[g]).seen_as([0, 0], [1, 1], n * (mode == "channelwise"))
+                        target = c[(own.depth, *g)].seen_as([0, smaller(n1 - n, _PANEL)], [1, 1], n)
+                        start = _start(k > front, target, zeros if bias is None else bias[n:])
+                        _in_units(panel, source, panels[(n - n0) // _PANEL, :deep], target, start, tuple(tables), tall)
 
 
 @kernel
@@ -211,14 +211,13 @@ def contract(a: Planned, b: Planned, c: Planned, bias: Planned | None = None, is
     of 1 along k or n, and c along n. If `is_channelwise`, column n reads `a` n places further on in memory.
     """
     groups, height, (depth, columns) = math.prod(c.shape[:2]), math.prod(c.shape[2:5]), b.shape[2:]
-    width = LANES if is_channelwise else panel_width(columns)
     is_transposed = b.place.steps[3] != 1 and columns > 1
     parts = parts_for(groups * height * depth * max(columns, LANES) // 16)
     if groups % parts == 0 or groups >= 4 * parts:
         cuts = _Cuts(groups=parts)
     elif depth > 2 * max(height, columns) and bias is None:  # a weight's gradient: each part sums its own samples
         cuts = _Cuts(depth=(parts := min(parts, depth)))
-    elif columns >= max(height, parts * width):  # otherwise every part would pack all of b
+    elif columns >= max(height, parts * _PANEL):  # otherwise every part would pack all of b
         cuts = _Cuts(columns=parts)
     else:
         cuts = _Cuts(rows=(parts := min(parts, height)))
@@ -227,13 +226,11 @@ def contract(a: Planned, b: Planned, c: Planned, bias: Planned | None = None, is
     is_turned = a.shape[2:] == (1, 1, height, 1, 1, depth) and a.place.steps[4] == 1 and columns >= 4 * LANES
     most_depth = _MOST_DEPTH // 2 if a.place.steps[-1] > LANES else _MOST_DEPTH
     deep = blocks(blocks(own_depth, blocks(own_depth, most_depth)), SQUARE) * SQUARE
-    packed = scratch(parts, min(blocks(columns, width), _MOST_PACKED // (deep * width)), deep, width)
+    packed = scratch(parts, min(blocks(columns, _PANEL), _MOST_PACKED // (deep * _PANEL)), deep, _PANEL)
     spare = scratch(parts, deep, _BLOCK_ROWS + LANES) if is_turned and not is_channelwise else None
     shares = scratch(cuts.depth, *c.shape) if cuts.depth > 1 else c[None]
     mode = "channelwise" if is_channelwise else "transposed" if is_transposed else "plain"
     b = b.transpose(0, 1, 3, 2) if is_transposed else b
-    launch(
-        _contract, parts, a[(slice(None),) * 8 + (None,)], b, shares, bias, packed, spare, cuts, width=width, mode=mode
-    )
+    launch(_contract, parts, a[(slice(None),) * 8 + (None,)], b, shares, bias, packed, spare, cuts, mode=mode)
     if cuts.depth > 1:
         launch(_add_shares, parts_for(shares.size), shares, c)
