@@ -1,4 +1,4 @@
-"""A short check of what depends on the platform: the kernels, compiled programs, the files of a run, and the command line."""
+"""A short check of what depends on the platform: kernels, compiled programs, a run's files and the commands."""
 
 import contextlib
 import io
@@ -17,7 +17,7 @@ from minidl.cli import main
 
 
 def two_steps(dtype, wrap=lambda model: model):
-    """Gradients of a network with direct and Winograd convolution, norms, pooling and attention, around an Adam step."""
+    """Gradients of a network with both kinds of convolution, norms, pooling and attention, around an Adam step."""
     minidl.manual_seed(0)
     model = nn.Sequential(
         *[nn.Conv2d(3, 10, 3, padding=1, bias=False), nn.BatchNorm2d(10), nn.ReLU(), nn.MaxPool2d(2)],
@@ -44,7 +44,8 @@ def check_kernels():
         "compiled": two_steps(minidl.float32, minidl.compile),
         "compiled in float64": two_steps(minidl.float64, minidl.compile),
     }.items():
-        assert (error := np.abs(found - exact).max()) < 2e-5, (name, error)
+        error = np.abs(found - exact).max()
+        assert error < 2e-5, (name, error)
         print(f"{name}: gradients within {error:.1e} of the reference in float64", flush=True)
 
 

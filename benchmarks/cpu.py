@@ -64,6 +64,9 @@ MAIN = {
     "vit-own-dyt": Case(lambda lib: variants.transformer(lib, variants.own_dyt, text=False), FEATURE_MAPS),
 }
 CASES = MAIN | {
+    "llama": Case(variants.llama, (9, 75)),
+    "unet": Case(variants.unet, (23, 3, 30, 38)),
+    "wavenet": Case(variants.wavenet, (21, 2, 205)),
     "resnet9": workload("resnet9"),
     "cnn-group": swapped(lambda nn, shape: nn.GroupNorm(8, shape[0])),
     "cnn-layer": swapped(lambda nn, shape: nn.LayerNorm(shape)),

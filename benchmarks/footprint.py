@@ -14,7 +14,8 @@ import {library} as library
 from benchmarks import variants
 from benchmarks.workloads import INPUT_SHAPES, build
 is_text = "{workload}" == "gpt"
-model = variants.transformer(library, variants.built_in_layer_norm, True) if is_text else build(library.nn, "{workload}")
+norm = variants.built_in_layer_norm
+model = variants.transformer(library, norm, True) if is_text else build(library.nn, "{workload}")
 model = library.compile(model) if {compiled} else model
 optimizer = library.optim.Adam(model.parameters())
 for step, batch in enumerate({batches}):

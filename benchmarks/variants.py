@@ -151,3 +151,74 @@ def characters(lib):
             return h.tanh() @ self.w2
 
     return Characters()
+
+
+def llama(lib, width=168, heads=6, length=75):
+    """A language model with an RMS norm, rotary positions and a gated MLP, all written out."""
+    nn, F = lib.nn, lib.nn.functional
+    half = width // heads // 2
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gains = nn.ParameterList([nn.Parameter(lib.ones(width)) for _ in range(2)])
+            self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+            self.gate, self.up, self.down = nn.Linear(width, 450), nn.Linear(width, 450), nn.Linear(450, width)
+            angles = lib.arange(length)[:, None] * 10_000 ** (-lib.arange(half) / half)
+            self.register_buffer("cos", angles.cos())
+            self.register_buffer("sin", angles.sin())
+
+        def normed(self, x, which):
+            return x * lib.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.gains[which]
+
+        def turned(self, x):
+            a, b = x.chunk(2, -1)
+            return lib.cat([a * self.cos - b * self.sin, a * self.sin + b * self.cos], -1)
+
+        def forward(self, x):
+            h = self.normed(x, 0)
+            q, k, v = (layer(h).unflatten(2, (heads, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+            mixed = F.scaled_dot_product_attention(self.turned(q), self.turned(k), v, is_causal=True)
+            x = x + self.out(mixed.transpose(1, 2).flatten(2))
+            h = self.normed(x, 1)
+            return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+    return nn.Sequential(nn.Embedding(65, width), Block(), Block(), Block(), nn.Linear(width, 65), nn.Flatten(0, 1))
+
+
+def unet(lib):
+    """Down and up again, with group norm, a transposed convolution and a skip connection."""
+    nn = lib.nn
+
+    def unit(inputs, outputs, stride=1):
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), nn.SiLU())
+
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last, self.head = unit(3, 20), unit(40, 20), nn.Linear(20, 10)
+            self.deep = nn.Sequential(unit(20, 44, stride=2), unit(44, 44), nn.ConvTranspose2d(44, 20, 2, 2))
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.head(self.last(lib.cat([x, self.deep(x)], 1)).mean((2, 3)))
+
+    return UNet()
+
+
+def wavenet(lib, channels=52):
+    """Gated, dilated convolutions along a signal."""
+    nn = lib.nn
+
+    class Gated(nn.Module):
+        def __init__(self, dilation):
+            super().__init__()
+            self.conv = nn.Conv1d(channels, 2 * channels, 3, padding=dilation, dilation=dilation)
+            self.mix = nn.Conv1d(channels, channels, 1)
+
+        def forward(self, x):
+            signal, gate = self.conv(x).chunk(2, 1)
+            return x + self.mix(signal.tanh() * gate.sigmoid())
+
+    blocks = [Gated(2**depth) for depth in range(5)]
+    return nn.Sequential(nn.Conv1d(2, channels, 5), *blocks, nn.Flatten(), nn.Linear(channels * 201, 10))

@@ -28,7 +28,7 @@ def document(modules, folder):
         "minidl"
     ].__doc__ += f" This page has `Tensor` and its functions. `minidl.nn` is `minidl.layers`.\n{links}"
     pdoc.render.configure(docformat="markdown")
-    hidden = ["!minidl.tensor", "!minidl.compile"]  # packages that have the name of a public function
+    hidden = ["!minidl.tensor"]  # a package that has the name of a public function
     pdoc.pdoc(*modules, *hidden, output_directory=folder)
 
 

@@ -35,7 +35,7 @@ def compile(model: Model | None = None, *, disable: bool = False, **hints: Any) 
     sightings: dict[int, int] = {}
     if not isinstance(model, Module):
         return functools.wraps(model)(lambda *args, **kwargs: traced(model, args, kwargs, sightings))  # type: ignore[return-value]
-    twin: Any = object.__new__(_compiled_class(type(model)))
+    twin: Any = object.__new__(_compiled_class(type(model)))  # type: ignore[arg-type]
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_orig_mod", model)
     object.__setattr__(twin, "_sightings", sightings)
@@ -43,7 +43,7 @@ def compile(model: Model | None = None, *, disable: bool = False, **hints: Any) 
 
 
 def traced(function: Callable[..., Any], args: Any, kwargs: Any, sightings: dict[int, int] | None = None) -> Any:
-    """One compiled call. With `sightings` to count them in, traces of tiny tensors are compiled only once they repeat."""
+    """One compiled call. With `sightings` to count them in, tiny traces are compiled only once they repeat."""
     compiler = seam.part("compiler")
     return compiler.traced(function, args, kwargs, sightings) if compiler else function(*args, **kwargs)
 

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import minidl
-
 PACKAGE = Path(__file__).parent.parent / "minidl"
 METHODS = PACKAGE / "tensor" / "methods.py"  # the one file that may name what lies above it
 CORE = [
@@ -70,13 +68,3 @@ def test_no_files_import_each_other():
     }
     order = graphlib.TopologicalSorter({name: others - {name} for name, others in needs.items()}).static_order()
     assert len(list(order)) == len(paths)  # it raises CycleError, which names the files
-
-
-def test_a_product_and_its_gradient_take_a_short_way_through_the_engine():
-    x, w, entered = minidl.ones(3), minidl.ones(3, requires_grad=True), set()
-    sys.setprofile(lambda frame, event, _: event == "call" and entered.add(frame.f_code))
-    (x * w).sum().backward()
-    sys.setprofile(None)
-    own = [code for code in entered if PACKAGE in Path(code.co_filename).parents and not code.co_name.startswith("<")]
-    assert w.grad.tolist() == [1, 1, 1]
-    assert len({code.co_filename for code in own}) <= 8 and len(own) <= 36

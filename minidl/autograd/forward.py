@@ -13,7 +13,7 @@ from minidl.ops.creation import zeros_like
 from minidl.tensor import Tensor
 from minidl.tensor.backward import gradients
 from minidl.tensor.core import Node
-from minidl.tensor.modes import OpSettings, Watcher, autocast_mode, backward_pass, grad_mode, hidden_from, switched
+from minidl.tensor.modes import OpSettings, Watcher, autocast_mode, backward_pass, grad_mode, switched, watchers
 from minidl.tensor.primitive import Kind, Op, apply
 
 
@@ -35,7 +35,7 @@ class ForwardMode(Watcher):
             raise RuntimeError("a backward pass inside jvp must be recorded to have a tangent: pass create_graph=True")
         if y._node is not None and y._node.op is op and y._node not in self.tangents:
             with (
-                hidden_from(lambda watcher: watcher is self),
+                switched(watchers, watchers.get()[: watchers.get().index(self)]),  # only an outer jvp follows this work
                 switched(grad_mode, self.create_graph),
                 switched(autocast_mode, frozenset()),
             ):

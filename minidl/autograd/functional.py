@@ -8,7 +8,7 @@ from minidl.autograd.gradients import as_tuple, grad
 from minidl.ops.creation import zeros_like
 from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
-from minidl.tensor.modes import enable_grad, watched_by
+from minidl.tensor.modes import enable_grad, watched_by, watchers
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp"]
 
@@ -60,6 +60,7 @@ def jvp(
     `v` may be left out if each input is one value. An output that does not depend on the inputs gets zeros, or is
     refused if `strict`. If `func` returns `grad(..., create_graph=True)`, J v is a Hessian-vector product.
     """
+    create_graph = create_graph or any(isinstance(watcher, ForwardMode) for watcher in watchers.get())
     variables = _variables(inputs, create_graph)
     vectors = [x.new_ones(x.shape) for x in variables if x.numel() == 1] if v is None else as_tuple(v)
     if [getattr(vector, "shape", None) for vector in vectors] != [x.shape for x in variables]:

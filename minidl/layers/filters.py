@@ -18,7 +18,7 @@ class _Copy(Fusable):
     """The gradient of a copy needs no input, so none is saved, and a later write to the weight does no harm."""
 
     def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
-        return outputs[-1]
+        return outputs[-1][0]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         return [dy if grad_mode.get() else as_gradient(node.saved(dy._array, wanted)[0], node.inputs[0])]

@@ -9,7 +9,7 @@ from minidl.backend.device import CPU
 from minidl.ops import composites, elementwise, products, reductions, stepwise
 from minidl.tensor import Tensor
 from minidl.tensor.modes import grad_mode
-from minidl.tensor.views import is_in_place, put_in_place
+from minidl.tensor.views import prepare_exposure
 
 _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.add: elementwise.add,
@@ -56,7 +56,7 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {np.sum: reduction
 
 
 def to_numpy(x: Tensor) -> np.ndarray:
-    """The array under x, sharing its memory. A backward pass cannot tell if you write through it."""
+    """The array under x, sharing its memory."""
     if x.requires_grad and grad_mode.get():  # under no_grad, as in a Function's forward, there is no gradient to lose
         raise RuntimeError(
             "NumPy cannot carry this tensor's gradient. Use minidl's own function to stay on the tape, "
@@ -65,8 +65,7 @@ def to_numpy(x: Tensor) -> np.ndarray:
     if x.device != CPU:
         raise TypeError("NumPy cannot read a tensor on the GPU; copy it over with tensor.cpu() first")
     x._read()
-    if not is_in_place(x) and not x._storage.is_exposed():
-        put_in_place(x)
+    prepare_exposure(x)
     alias = np.asarray(x._array.data)  # made from a buffer, it lives for as long as any view of it does
     x._storage.expose(alias)
     return alias

@@ -121,7 +121,7 @@ def _(dy: Tensor, y: Tensor, x: Tensor, center: Tensor, axes: Shape, divisor: fl
 
 def _spread_of(x: Tensor, dim: Dims, unbiased: bool, keepdim: bool, correction: float | None, root: bool) -> Tensor:
     if isinstance(dim, bool):  # PyTorch's var(unbiased)
-        dim, unbiased = None, dim
+        return _spread_of(x, None, dim, keepdim, correction, root)
     (x,), axes = float_type(x), axes_of(dim, x.ndim)
     divisor = builtins.max(_count(x, axes) - (unbiased if correction is None else correction), 0)
     y = _variance(widened(x), axes=axes, divisor=divisor, root=root).to(x.dtype)

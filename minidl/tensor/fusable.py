@@ -2,7 +2,8 @@
 
 The kernel gets the function's arguments, with arrays for tensors. It returns the function's results and a closure
 `backward(dy, wanted)` that gives a new array or None for each argument. The closure may hold the inputs but not the
-output: only the inputs are checked for later writes.
+output. If one of those is written to before the backward pass, the plain ops run again,
+and their rules decide whether that did harm.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ from typing import Any
 from minidl.backend import seam
 from minidl.tensor.backward import gradients, seed
 from minidl.tensor.core import Node, Tensor, wrap
-from minidl.tensor.modes import OpSettings, grad_mode, watchers
-from minidl.tensor.primitive import Kind, Op, Rule, Saved, apply, arrays_of
+from minidl.tensor.modes import OpSettings, grad_mode, switched, watchers
+from minidl.tensor.primitive import Kind, Op, Rule, apply, arrays_of
+from minidl.tensor.storage import Loan
 
 
 class Fusable(Op):
@@ -44,19 +46,30 @@ class Fusable(Op):
         arrays, own = self.arguments(arrays_of(self.name, inputs), settings)
         if (kernel := seam.find(self.name, arrays, own)) is None:
             return self.run_plainly(inputs, settings)  # its ops have put the result on the tape already
+        loan = Loan()
+        if grad_mode.get():
+            for x in inputs:
+                loan.borrow(x._array, x._storage)
+            arrays = self.arguments(loan.arrays, settings)[0] if None in loan.storages else arrays
         values, backward = kernel(*arrays, **own)
         outputs = list(map(wrap, values if self.output_count > 1 else [values]))
         outputs[0]._place = self.place(inputs, settings, outputs[0]._array.shape)
-        return [*outputs, backward]
+        return [*outputs, (backward, loan, [(x._storage, x._storage.version) for x in inputs], loan.storages.copy())]
 
     def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
-        return list(map(Saved, inputs)), settings, outputs[-1]
+        return settings, *outputs[-1]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        saved, settings, kernel_backward = node.saved
-        inputs = [each.restore(node) for each in saved]
-        if grad_mode.get():
-            return differentiate_again(lambda inputs: self.run_plainly(inputs, settings)[0], inputs, dy)
+        settings, kernel_backward, loan, versions, lenders = node.saved
+        if grad_mode.get() or loan.storages != lenders:
+
+            def plain(inputs: list[Tensor]) -> Tensor:
+                y = self.run_plainly(inputs, settings)[0]
+                for x, (storage, version) in zip(inputs, versions, strict=True):
+                    x._storage.version += storage.version != version  # so that a rule that needs it refuses
+                return y
+
+            return differentiate_again(plain, [borrowed(loan, i, source) for i, source in enumerate(node.inputs)], dy)
         arrays = kernel_backward(dy._array, [bool(each) for each in self.arguments(wanted, settings)[0]])
         arrays = [array for array, is_given in zip(arrays, settings["given"], strict=True) if is_given]
         return [as_gradient(a, source) if w else None for a, source, w in zip(arrays, node.inputs, wanted, strict=True)]
@@ -73,9 +86,18 @@ def fusable(kind: Kind, outputs: Sequence[str] = ("y",), shape: Any = None) -> C
 def differentiate_again(
     plain: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor], dy: Tensor
 ) -> list[Tensor | None]:
-    """For a gradient that must itself be differentiable: run the plain ops, and differentiate those."""
-    own = [x.view(x.shape) for x in inputs]  # fresh nodes keep the inputs apart, even if one came from another
-    return gradients([seed(plain(own), dy)], own, retain_graph=True, create_graph=True)
+    """For a gradient that must itself be differentiable, or that no kernel gives: run the plain ops and their rules."""
+    is_recorded = grad_mode.get()
+    with switched(grad_mode, True):
+        own = [x.view(x.shape) for x in inputs]  # fresh nodes keep the inputs apart, even if one came from another
+        return gradients([seed(plain(own), dy)], own, retain_graph=True, create_graph=is_recorded)
+
+
+def borrowed(loan: Loan, i: int, node: Node | None) -> Tensor:
+    """One of the arrays of a loan, as the tensor that had this node."""
+    x = wrap(loan.arrays[i])
+    x._node, x._storage = node, loan.storages[i] or x._storage
+    return x
 
 
 def as_gradient(array: Any, source: Node | None) -> Tensor:

@@ -42,7 +42,7 @@ from minidl.tensor.modes import watchers
 from minidl.tensor.places import Shape, without_gaps
 from minidl.tensor.primitive import Op, apply, as_method
 from minidl.tensor.storage import Storage
-from minidl.tensor.views import is_shared, link
+from minidl.tensor.views import is_shared, link, prepare_exposure
 from minidl.tensor.writes import update
 
 _TYPE_NAMES = {"f2": "Half", "f4": "Float", "f8": "Double", "?": "Bool", "u1": "Byte"}
@@ -324,10 +324,12 @@ class Methods:
 
     @property
     def array(self: Tensor) -> Array:
-        """The NumPy or CuPy array. A backward pass cannot tell if you write through it."""
-        array = self._read()
+        """The NumPy or CuPy array, which may be written to."""
+        self._read()
+        if self._storage.is_saved and not self._storage.is_exposed():
+            prepare_exposure(self)
         self._storage.expose()
-        return array
+        return self._array
 
     @array.setter
     def array(self: Tensor, array: Array) -> None:

@@ -227,7 +227,10 @@ class Saved:
 
     def __init__(self, tensor: Tensor) -> None:
         self.array, self.node, self.place = tensor._array, tensor._node, tensor._place
-        self.storage, self.version = tensor._storage, tensor._storage.version
+        self.storage = storage = tensor._storage
+        self.version, storage.is_saved = storage.version, True
+        if storage.may_be_exposed and storage.is_exposed():  # a write by NumPy would not be counted
+            self.array = self.array.copy(order="K")
 
     def restore(self, user: Node) -> Tensor:
         if self.storage.version != self.version:

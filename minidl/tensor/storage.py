@@ -29,6 +29,7 @@ class Crowd(dict[int, weakref.ref[Any]]):
 
 class Storage:
     version = 0  # counts the writes
+    is_saved = False  # whether a node may hold this memory for its backward pass
     read_only: str | None = None  # why a write to this memory would be lost
     is_spare = False  # true of a gradient that a kernel made for one leaf, which can keep it without a copy
 

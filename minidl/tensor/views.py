@@ -86,6 +86,14 @@ def put_in_place(x: Tensor) -> None:
     storage.whole = moved(whole, place), place
 
 
+def prepare_exposure(x: Tensor) -> None:
+    """Before NumPy gets the memory of x. If the tape holds it, the tape keeps it, and x and its sharers move."""
+    storage = x._storage
+    if not storage.is_exposed() and (storage.is_saved or not is_in_place(x)):
+        put_in_place(x)
+        storage.is_saved = False
+
+
 @seam.kernel
 def row_major_copy(x: Array) -> Array:
     return x.copy()

@@ -92,3 +92,22 @@ def test_backward_hooks_are_not_called():
     layer.register_full_backward_hook(lambda *_: calls.append(1))
     assert_jvp_matches_finite_differences(lambda x: (layer(x),), [randn(4, 3)])
     assert not calls
+
+
+class Cube(minidl.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * 3 * ctx.saved_tensors[0] ** 2
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("f", [minidl.sin, Cube.apply, lambda x: minidl.nn.functional.layer_norm(x, 5), minidl.std])
+def test_a_jvp_inside_a_jvp_is_the_second_tangent(f, create_graph):
+    x, v = minidl.tensor(np.random.default_rng(0).normal(size=(2, 2, 5)))
+    second = jvp(lambda x: jvp(f, x, v, create_graph)[1], x, v)[1]
+    assert minidl.allclose(second, (f(x + 1e-4 * v) - 2 * f(x) + f(x - 1e-4 * v)) / 1e-8, atol=1e-5)

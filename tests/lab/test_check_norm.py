@@ -132,3 +132,25 @@ def test_the_command_fails_for_a_fault(capsys):
 def test_the_command_names_the_norms_it_knows(capsys):
     assert main(["check-norm", "bacth"]) != 0
     assert "group" in capsys.readouterr().err
+
+
+def test_a_backward_pass_may_move_a_saved_buffer():
+    class Doubling(minidl.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, seen):
+            ctx.save_for_backward(seen)
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, dy):
+            ctx.saved_tensors[0].add_(1)
+            return 2 * dy, None
+
+    class Counting(minidl.nn.Module):
+        def __init__(self, shape):
+            self.register_buffer("seen", minidl.zeros(()))
+
+        def forward(self, x):
+            return Doubling.apply(x, self.seen)
+
+    assert not minidl.lab.check_norm(Counting).faults

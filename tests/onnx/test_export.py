@@ -348,3 +348,19 @@ def test_a_classifiers_file_takes_pixels_and_names_the_classes(dtype, path):
     assert json.loads({entry.key: entry.value for entry in file.metadata_props}["classes"]) == classes
     assert [n.dim_param or n.dim_value for n in file.graph.output[0].type.tensor_type.shape.dim] == ["batch", 2]
     assert next(classifier.model.parameters()).dtype == dtype
+
+
+class TokensAndKinds(nn.Module):
+    def __init__(self):
+        self.word, self.kind = nn.Embedding(9, 4), nn.Embedding(2, 4)
+
+    def forward(self, ids):
+        h = self.word(ids) + self.kind(minidl.zeros_like(ids))
+        return h[minidl.arange(len(h)), ids.argmax(1)]
+
+
+def test_an_index_is_known_by_its_origin_and_not_by_its_values(path):
+    model, ids = TokensAndKinds(), np.random.default_rng(0).integers(9, size=(7, 5))
+    minidl.onnx.export(model, minidl.zeros(1, 5).long(), path)
+    (found,) = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"input": ids})
+    np.testing.assert_allclose(found, model(minidl.tensor(ids)).detach().numpy(), atol=1e-6)

@@ -22,9 +22,9 @@ class Log(Watcher):
         self.calls, self.numbers = [], {}
 
     def computed(self, op, inputs, settings, outputs):
-        self.numbers |= {id(x.array): x for x in inputs if isinstance(x, Number)}
-        sources = [x.array for x in inputs]
-        self.calls.append((op, sources, settings, [y.array for y in outputs], bool(backward_pass.get())))
+        self.numbers |= {id(x._array): x for x in inputs if isinstance(x, Number)}
+        sources = [x._array for x in inputs]
+        self.calls.append((op, sources, settings, [y._array for y in outputs], bool(backward_pass.get())))
 
     def replay(self, tensors):
         """`tensors` maps the id of each array from before the step to the tensor that stands for it."""
@@ -42,8 +42,8 @@ def test_replaying_what_a_watcher_saw_of_a_step_gives_the_same_weights(make_opti
     model = nn.Sequential(*block, nn.Linear(36, 5))
     twin, optimizer, scaler = copy.deepcopy(model), make_optimizer(model.parameters()), optim.GradScaler()
     x, labels = minidl.randn(6, 1, 8, 8), minidl.randint(5, (6,))
-    tensors = {id(a.array): b for a, b in zip(model.state_dict().values(), twin.state_dict().values(), strict=True)}
-    tensors |= {id(each.array): each.clone() for each in (x, labels, scaler._scale, scaler._good_steps)}
+    tensors = {id(a._array): b for a, b in zip(model.state_dict().values(), twin.state_dict().values(), strict=True)}
+    tensors |= {id(each._array): each.clone() for each in (x, labels, scaler._scale, scaler._good_steps)}
 
     minidl.manual_seed(1)
     with watched_by(log := Log()):
@@ -66,7 +66,7 @@ def test_replaying_what_a_watcher_saw_of_a_step_gives_the_same_weights(make_opti
     with minidl.no_grad():
         log.replay(tensors)
     for name, value in model.state_dict().items():
-        np.testing.assert_array_equal(twin.state_dict()[name].array, value.array, name)
+        np.testing.assert_array_equal(twin.state_dict()[name]._array, value._array, name)
 
 
 def test_the_first_example_enters_few_files_and_functions():

@@ -43,7 +43,7 @@ def test_activations_are_freed_and_computed_once_more():
     arrays = []
 
     def function(x):
-        arrays.append(weakref.ref((h := x.exp()).array))
+        arrays.append(weakref.ref((h := x.exp())._array))
         return h.sin().sum()
 
     x = minidl.ones(3, requires_grad=True)

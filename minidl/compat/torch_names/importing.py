@@ -8,7 +8,7 @@ from typing import Any
 from minidl.compat.torch_names.table import HOMES
 
 PACKAGES = ("torch", "torchvision")
-MANUAL = "docs/scripts.md in minidl's manual says what it has of PyTorch."
+MANUAL = "docs/pytorch.md in minidl's manual says what it has of PyTorch."
 
 
 def _missing(name: str) -> str:

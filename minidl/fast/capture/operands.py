@@ -47,14 +47,18 @@ class Operands(Watcher):
                 return [wrap(settings["target"].xp.full((), x._array.item(), x.dtype))]
         return None
 
-    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
-        if not self._statistics.isdisjoint(x._storage for x in inputs):
+    def reading(self, tensor: Tensor, is_used: bool) -> None:
+        if tensor._storage in self._statistics:
             self._revisits_statistics = True
             if self.graph and self.graph.may_postpone:
                 raise RuntimeError(
                     "this step uses a norm's running statistics after they have moved, which it did not do in its "
                     "first call. A captured step must do the same in every call: pass what differs as an argument."
                 )
+
+    def computed(self, op: Op, inputs: Sequence[Tensor], settings: OpSettings, outputs: list[Any]) -> None:
+        for x in inputs:
+            self.reading(x, True)
         if op is _move_averages:
             self._statistics.update(x._storage for x in inputs)
         if not self.graph:

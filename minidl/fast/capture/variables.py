@@ -24,7 +24,7 @@ class Variables:
         self._seen: dict[tuple[int, frozenset[str]], object] = {}
 
     def follow(self, value: Any, names: frozenset[str] = frozenset()) -> None:
-        """Note the numbers, strings and tensors that code can reach from `value`, through attributes with these names."""
+        """Note the numbers, strings and tensors that code can reach from `value`, through these attributes."""
         if (id(value), names) in self._seen or isinstance(value, Module | Optimizer):  # which have their own watch
             return
         self._seen[id(value), names] = value

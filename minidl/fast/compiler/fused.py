@@ -5,21 +5,20 @@ can name. Views among the results are made by the plain ops afterwards, so that 
 """
 
 import contextlib
-import contextvars
 import copy
 from collections.abc import Sequence
 from typing import Any
 
 from minidl.backend.device import Array
 from minidl.fast import Unsupported
-from minidl.fast.compiler.trace import Call, Trace, leading_to
+from minidl.fast.compiler.trace import Trace, leading_to
 from minidl.tensor import Tensor
 from minidl.tensor.backward import gradients
 from minidl.tensor.core import Node, wrap
-from minidl.tensor.fusable import as_gradient, differentiate_again
+from minidl.tensor.fusable import as_gradient, borrowed, differentiate_again
 from minidl.tensor.modes import OpSettings, grad_mode, watchers
 from minidl.tensor.primitive import Kind, Op, Rule, apply
-from minidl.tensor.storage import Loan, Storage
+from minidl.tensor.storage import Loan
 
 
 class Fused(Op):
@@ -124,13 +123,10 @@ class _Backward(Op):
 
     def _plainly(self, node: Node, loan: Loan, dy: Tensor) -> Sequence[Tensor | None]:
         """Run the plain ops again, and their rules."""
-        fused, values = self.fused, dict[int, Tensor]()
-        calls: list[Call] = leading_to([self.slot], fused.trace.calls, fused.named - {self.slot})
-        for i in {i for call in calls for i in call.inputs} - {i for call in calls for i in call.outputs}:
-            x = values[i] = wrap(loan.arrays[fused.held[i]])
-            x._storage, x._place = loan.storages[fused.held[i]] or Storage(), fused.trace.slots[i].place
-        for i, source in zip(self.sources, node.inputs, strict=True):
-            values[i]._node = source
+        fused, nodes = self.fused, dict(zip(self.sources, node.inputs, strict=True))
+        calls = leading_to([self.slot], fused.trace.calls, fused.named - {self.slot})
+        given = {i for call in calls for i in call.inputs} - {i for call in calls for i in call.outputs}
+        values = {i: borrowed(loan, fused.held[i], nodes.get(i)) for i in given}
 
         def plain(sources: list[Tensor]) -> Tensor:
             own = values | dict(zip(self.sources, sources, strict=True))
@@ -138,10 +134,7 @@ class _Backward(Op):
                 call.execute(own)
             return own[self.slot]
 
-        context = contextvars.copy_context()
-        context.run(grad_mode.set, True)
-        found = context.run(differentiate_again, plain, [values[i] for i in self.sources], dy)
-        return found if grad_mode.get() else [None if each is None else each.detach() for each in found]
+        return differentiate_again(plain, [values[i] for i in self.sources], dy)
 
     def rules_for(self, wanted: Sequence[bool]) -> list[Rule]:
         return []

@@ -64,7 +64,7 @@ class Nest(NamedTuple):
 
     def positions(self) -> list[Position]:
         """Each one once."""
-        found = [access.position for access in (*self.steps, *self.results) if access.buffer]
+        found = [step.position for step in self.steps if step.buffer] + [result.position for result in self.results]
         return list(dict.fromkeys(found + [position for step in self.steps for position, _ in step.guards]))
 
     def buffers(self) -> list[Buffer]:

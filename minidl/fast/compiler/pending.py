@@ -28,7 +28,7 @@ class Pending(Tensor):
     shape = ndim = dtype = device = None  # type: ignore[assignment]  # so that they can be plain attributes
     _array, _node, _storage = map(_once_computed, ("_array", "_node", "_storage"))
 
-    requires_grad = property(lambda self: self._is_recorded, _once_computed("requires_grad").fset)  # type: ignore[assignment]
+    requires_grad = property(lambda self: self._is_recorded, _once_computed("requires_grad").fset)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self.compute()

@@ -198,9 +198,9 @@ class Tracer(Watcher):
             if target._tracer is not self or id(target) in self.used or (target.requires_grad and not on_tape):
                 return False
             self.holders[target._number] = None
-        elif type(target) is not Tensor or not on_tape or target.is_leaf or target._node.grad_owner:  # type: ignore[union-attr]
+        elif type(target) is not Tensor or not on_tape or target.is_leaf or id(target._storage) in self.used:
             return False
-        elif id(target._storage) in self.used:
+        if type(target) is Tensor and target._node and target._node.grad_owner:  # its retain_grad must move along
             return False
         vars(target).update(vars(result))
         target.__class__ = Pending

@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from minidl.fast.cpu import gemm
 from minidl.fast.cpu.kernels import kernel
 from minidl.fast.cpu.language import PART, Lanes, View, blocks, loop, shared, vectors
@@ -59,7 +57,7 @@ def _softmax(scores: View, mask: Any, first_query: Int, is_causal: Int, scale_bi
         for key in loop(keys):
             score = where(key.to("i32") <= last_seen, scores[key, lanes] * scale, -math.inf)
             if mask is not None:
-                given = mask[lanes._replace(count=queries - lanes.start), key]
+                given = mask[Lanes(lanes.start, queries - lanes.start), key]
                 score = where(given, score, -math.inf) if given.element == "i1" else score + given
             scores[key, lanes] = score
             peak.set(larger(score, peak))
@@ -126,7 +124,7 @@ def _attention(query: Planned, key: Planned, value: Planned, mask: Any, *, scale
 
     heads = _Heads(*map(with_four_axes, (query, key, value)))
     (*batch, queries, features), (keys, values) = heads.query.shape, heads.value.shape[2:]
-    mask = None if mask is None else np.broadcast_to(mask, (*batch, queries, keys))
+    mask = None if mask is None else mask.broadcast_to((*batch, queries, keys))
     parts = parts_for(heads.query.size * keys // 8, most=math.prod(batch))
 
     def launched(loops: Any, *arrays: Any) -> None:

@@ -119,5 +119,5 @@ seam.memory_releasers.append(_pool.shrink)
 def maker(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None) -> Callable[[], np.ndarray]:
     """A quick way to call `empty` again and again."""
     if math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
-        return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+        return functools.partial(np.ndarray, shape, dtype, None, 0, strides)  # type: ignore[arg-type]
     return functools.partial(empty, shape, dtype, strides)

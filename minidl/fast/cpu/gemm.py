@@ -105,9 +105,9 @@ def _multiply_channelwise(a: View, b: View, c: View, start: View, tables: Any, h
             sources = [a[rows[m], lanes.start :] for m in numbers]
             sums = [Variable(start[places[m], lanes]) for m in numbers]
             for k in loop(b.shape[0]):
-                weights, offset = b[k, lanes._replace(count=None)], columns[k]
+                weights, offset = b[k, Lanes(lanes.start, None, lanes.size)], columns[k]
                 for source, total in zip(sources, sums, strict=True):
-                    total += source[lanes._replace(start=offset)] * weights
+                    total += source[lanes.at(offset)] * weights
             for m, total in zip(numbers, sums, strict=True):
                 c[places[m], lanes] = total
 

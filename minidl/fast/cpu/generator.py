@@ -1,5 +1,6 @@
 """From a loop nest to a kernel. Lengths, strides and most numbers are its arguments, so that one serves many shapes."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.fast.compiler.nests import C_FUNCTIONS, Buffer, Nest, Position, Result, Step
+from minidl.fast.compiler.nests import C_FUNCTIONS, Buffer, Nest, Position
 from minidl.fast.cpu import vector_math
 from minidl.fast.cpu.arranging import Job, arranged
 from minidl.fast.cpu.kernels import kernel
@@ -66,12 +67,31 @@ def run_nest(nest: Nest, memory: Mapping[Buffer, Planned]) -> None:
         _launch(job, arrays)
 
 
-class _Form(NamedTuple):
-    """All of a job that its code depends on. Its buffers, positions and constants are numbers of arguments."""
+class _Step(NamedTuple):
+    """A nest's Step, with the numbers of the kernel's arguments in place of all that may change."""
 
-    steps: tuple[Step, ...]
-    results: tuple[Result, ...]
-    stored: tuple[np.dtype, ...]  # the dtype of each result's buffer
+    name: str
+    dtype: np.dtype
+    operands: tuple[int, ...] = ()
+    constant: str | int = 0  # as it is written in, or which of the `numbers` it is
+    start: int = 0  # which of the `starts`
+    position: int = 0  # which of the `strides`
+    guards: tuple[tuple[int, int], ...] = ()  # likewise a position, and the number of its offset and length
+
+
+class _Result(NamedTuple):
+    step: int
+    dtype: np.dtype  # of its memory
+    start: int
+    position: int
+    combine: str
+
+
+class _Form(NamedTuple):
+    """All of a job that its code depends on."""
+
+    steps: tuple[_Step, ...]
+    results: tuple[_Result, ...]
     are_dense: tuple[bool, ...]  # for each position, whether its last stride is 1
     lanes: int  # 0 for a helper
     is_whole: bool  # whether the last loop is whole vectors
@@ -97,17 +117,17 @@ def _launch(job: Job, arrays: dict[Buffer, Planned]) -> None:
     for step in nest.steps:
         if step.name == "constant":
             number = float(step.constant)
-            step = Step(
-                "constant", step.dtype, (), repr(number) if number in _WRITTEN_IN else argument(numbers, number)
-            )
+            spelled = repr(number) if number in _WRITTEN_IN else argument(numbers, number)
+            steps.append(_Step("constant", step.dtype, (), spelled))
         elif step.name == "load":
             guards = [
                 (positions.setdefault(p.strides, len(positions)), argument(numbers, (p.offset, length)))
                 for p, length in step.guards
             ]
-            step = Step("load", step.dtype, (), None, *numbered(step), tuple(guards))
-        steps.append(step)
-    results = tuple([Result(r.step, *numbered(r), r.combine) for r in nest.results])  # type: ignore[arg-type]
+            steps.append(_Step("load", step.dtype, (), 0, *numbered(step), tuple(guards)))
+        else:
+            steps.append(_Step(step.name, step.dtype, step.operands))
+    results = tuple([_Result(r.step, r.buffer.dtype, *numbered(r), r.combine or "") for r in nest.results])
     shares = tuple(r.buffer.shape[0] // parts for r in nest.results if r.combine and parts)
 
     width = nest.lengths[-1] if nest.lengths else 1
@@ -118,7 +138,6 @@ def _launch(job: Job, arrays: dict[Buffer, Planned]) -> None:
     form = _Form(
         tuple(steps),
         results,
-        tuple([r.buffer.dtype for r in nest.results]),
         are_dense,
         lanes,
         not parts or width % lanes == 0,
@@ -143,12 +162,12 @@ def _nest(lengths: Any, tile_rows: Int, strides: Any, starts: Any, numbers: Any,
 class _Writer:
     def __init__(self, form: _Form, depth: int, strides: Any, starts: Any, numbers: Any) -> None:
         self.form, self.starts, self.numbers = form, list(starts), numbers
-        for access, dtype in [
-            *((s, s.dtype) for s in form.steps if s.name == "load"),
-            *zip(form.results, form.stored, strict=True),
-        ]:
-            self.starts[access.buffer] = View.at(starts[access.buffer], ELEMENTS[dtype])
-        self.strides = [[*each[:-1], 1] if dense else each for each, dense in zip(strides, form.are_dense, strict=True)]
+        accesses: list[Any] = [*(step for step in form.steps if step.name == "load"), *form.results]
+        for access in accesses:
+            self.starts[access.start] = View.at(starts[access.start], ELEMENTS[access.dtype])
+        self.strides: list[Any] = [
+            [*each[:-1], 1] if dense else each for each, dense in zip(strides, form.are_dense, strict=True)
+        ]
         self.counters: list[Any] = [None] * depth  # of the loops that are open
         self.reductions = [result for result in form.results if result.combine]
         self.stores = [result for result in form.results if not result.combine]
@@ -156,10 +175,10 @@ class _Writer:
     def open_shares(self, shares: Sequence[Value]) -> None:
         """Go to this thread's part of each buffer of partial results, and clear it."""
         for result, size in zip(self.reductions, shares, strict=True):
-            share = self.starts[result.buffer].seen_as([size], [1], PART * size)
-            self.starts[result.buffer] = share
+            share = self.starts[result.start].seen_as([size], [1], PART * size)
+            self.starts[result.start] = share
             for i in vectors(size, is_whole=True):
-                share[i] = _STARTS[result.combine or ""]
+                share[i] = _STARTS[result.combine]
 
     def moves(self, access: Any, loop: int) -> bool:
         return self.strides[access.position][loop] is not None
@@ -176,7 +195,8 @@ class _Writer:
         elif depth == len(lengths):
             self.write_body(self.evaluate({}, 0), self.stores, self.reductions, totals, None)
         else:
-            for self.counters[depth] in loop(lengths[depth]):
+            for counter in loop(lengths[depth]):
+                self.counters[depth] = counter
                 self.write_helper(lengths, depth + 1, totals)
             self.counters[depth] = None
 
@@ -196,7 +216,9 @@ class _Writer:
             if are_stores_down:
                 self.sweep_down(known, rows, columns, self.stores, down)
 
-    def sweep_across(self, known: Any, rows: Any, columns: Any, stores: Any, reductions: list[Result]) -> None:
+    def sweep_across(
+        self, known: Any, rows: tuple[Int, Int], columns: tuple[Int, Int], stores: Any, reductions: list[_Result]
+    ) -> None:
         size = self.form.lanes
         along, others = ([r for r in reductions if self.moves(r, -1) == moves] for moves in (False, True))
         for self.counters[-2] in loop(*rows):
@@ -206,13 +228,15 @@ class _Writer:
                 values = self.evaluate(for_row, size, lanes)
                 self.write_body(values, stores, along, totals, lanes)
                 for result in others:
-                    self.add_to_share(result, values[result.step], lanes._replace(start=0))
+                    self.add_to_share(result, values[result.step], lanes.at(0))
             self.counters[-1] = None
             for result, total in zip(along, totals, strict=True):
-                self.add_to_share(result, total.fold(lambda a, b, result=result: _combined(result, a, b)), 0)
+                self.add_to_share(result, total.fold(functools.partial(_combined, result)), 0)
         self.counters[-2] = None
 
-    def sweep_down(self, known: Any, rows: Any, columns: Any, stores: Any, reductions: list[Result]) -> None:
+    def sweep_down(
+        self, known: Any, rows: tuple[Int, Int], columns: tuple[Int, Int], stores: Any, reductions: list[_Result]
+    ) -> None:
         size = self.form.lanes
         for lanes in vectors(*columns, size, self.form.is_whole):
             self.counters[-1] = lanes.start
@@ -221,25 +245,23 @@ class _Writer:
                 self.write_body(self.evaluate(for_column, size, lanes), stores, reductions, totals, lanes)
             self.counters[-2] = None
             for result, total in zip(reductions, totals, strict=True):
-                self.add_to_share(result, total, lanes._replace(start=0))
+                self.add_to_share(result, total, lanes.at(0))
         self.counters[-1] = None
 
-    def cleared(self, reductions: Sequence[Result], size: int) -> list[Variable]:
+    def cleared(self, reductions: Sequence[_Result], size: int) -> list[Variable]:
         elements = [ELEMENTS[self.form.steps[result.step].dtype] for result in reductions]
-        return [
-            Variable(constant(_STARTS[r.combine or ""], e, size)) for r, e in zip(reductions, elements, strict=True)
-        ]
+        return [Variable(constant(_STARTS[r.combine], e, size)) for r, e in zip(reductions, elements, strict=True)]
 
     def write_body(self, values: Any, stores: Any, reductions: Any, totals: Any, lanes: Lanes | None) -> None:
         for result in stores:
-            self.place(result, lanes)[lanes._replace(start=0) if lanes else 0] = values[result.step]
+            self.place(result, lanes)[lanes.at(0) if lanes else 0] = values[result.step]
         for result, total in zip(reductions, totals, strict=True):
             value = lanes.elsewhere(values[result.step], _STARTS[result.combine]) if lanes else values[result.step]
             total.set(_combined(result, total, value))
 
-    def add_to_share(self, result: Result, total: Value, where: Any) -> None:
+    def add_to_share(self, result: _Result, total: Value, index: Lanes | int) -> None:
         share = self.place(result)
-        share[where] = _combined(result, share[where], total.to(share.element))
+        share[index] = _combined(result, share[index], total.to(share.element))
 
     # The steps
 
@@ -277,17 +299,17 @@ class _Writer:
         """The elements of a load or result, from the present ones on along the last loop."""
         strides = self.strides[access.position]
         last = strides[-1] if strides and strides[-1] is not None else 0
-        view = self.starts[access.buffer].seen_as([0], [last], self.index(access.position))
+        view = self.starts[access.start].seen_as([0], [last], self.index(access.position))
         is_stream = sum(stride is None for stride in strides) <= (len(strides) == 2 and strides[0] is None)
         if lanes and lanes.count is None and is_stream and self.form.are_dense[access.position]:
             for line in range(0, lanes.size, LANES):
                 view.prefetch(_AHEAD + line)
         return view
 
-    def load(self, step: Step, size: int, lanes: Lanes | None) -> Value:
+    def load(self, step: _Step, size: int, lanes: Lanes | None) -> Value:
         view = self.place(step, lanes)
         if not step.guards:
-            return view[lanes._replace(start=0)] if lanes and self.moves(step, -1) else view[0].repeated(size)
+            return view[lanes.at(0)] if lanes and self.moves(step, -1) else view[0].repeated(size)
         mask = lanes.mask() if lanes else constant(True, "i1", size)
         for position, number in step.guards:
             (offset, length), last = self.numbers[number], self.strides[position][-1]
@@ -299,7 +321,7 @@ class _Writer:
         return view.load(size, view.steps[0], mask)
 
 
-def _combined(result: Result, total: Value, value: Value) -> Value:
+def _combined(result: _Result, total: Value, value: Value) -> Value:
     if result.combine == "sum":
         return total + value
     wins = value > total if result.combine == "max" else value < total

@@ -1,7 +1,7 @@
 """`@kernel`: a Python function that writes a loop becomes machine code, once for each form of its arguments.
 
-Arguments by position are read when the kernel runs: an array arrives as a View, with its lengths and steps, and a number
-as a Value, also inside tuples. Arguments by keyword are constants, and each new one compiles the kernel again.
+Arguments by position are read when the kernel runs: an array arrives as a View, with its lengths and steps, and a
+number as a Value, also inside tuples. Arguments by keyword are constants, and each new one compiles it again.
 """
 
 import functools

@@ -14,7 +14,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from minidl.fast.cpu.values import (
     LANES,
@@ -116,17 +117,19 @@ def blocks(length: Int, size: Int) -> Int:
     return (length + (size - 1)) // size
 
 
-class Lanes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Lanes:
     """An index of a vector's worth of neighbours. Given a `count`, those from it on read as 0 and are not written."""
 
     start: Int
-    count: Int | None = None  # type: ignore[assignment]
+    count: Int | None = None
     size: int = LANES
 
-    def __add__(self, offset: Int) -> Lanes:  # type: ignore[override]
-        return self._replace(start=self.start + offset)
+    def __add__(self, offset: Int) -> Lanes:
+        return self.at(self.start + offset)
 
-    __radd__ = __add__
+    def at(self, start: Int) -> Lanes:
+        return Lanes(start, self.count, self.size)
 
     def elsewhere(self, value: Value, filler: float) -> Value:
         """`value`, with `filler` in the lanes from `count` on."""

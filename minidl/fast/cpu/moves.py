@@ -50,7 +50,7 @@ def _cat(*parts: Planned, dim: int) -> Planned:
 @offer("scatter", lambda x, *positions, index, shape: not positions and math.prod(shape) and are_float32(x))
 def _scatter_slice(x: Planned, *, index: Index, shape: Shape) -> Planned:
     clear(y := empty(*shape, order=x.place.order() if x.ndim == len(shape) and all(x.place.steps) else ()))
-    copy_into(part := index.view(y), np.broadcast_to(x, part.shape))  # type: ignore[call-overload]
+    copy_into(part := index.view(y), x.broadcast_to(part.shape))
     return y
 
 

@@ -86,7 +86,10 @@ class Planned(Placeholder):
     def __getitem__(self, key: Any) -> Planned:
         if any(isinstance(part, Placeholder) for part in (key if isinstance(key, tuple) else [key])):
             raise Unsupported("it indexes with an array")
-        return self._at(self.place[key])
+        return self._at(self.place.__getitem__(key))
+
+    def broadcast_to(self, shape: Sequence[int]) -> Planned:
+        return self._at(self.place.broadcast_to(tuple(shape)))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -95,7 +98,7 @@ class Planned(Placeholder):
         return self  # no kernel writes to an array once it has been handed on
 
     def __array_function__(self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any) -> Any:
-        return self._at(self.place.broadcast_to(arguments[1])) if function is np.broadcast_to else self._refuse()
+        return self.broadcast_to(arguments[1]) if function is np.broadcast_to else self._refuse()
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise Unsupported("an op has no kernel for these tensors")

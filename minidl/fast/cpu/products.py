@@ -31,7 +31,7 @@ def matmul(a: Planned, b: Planned, bias: Planned | None = None) -> Planned:
     leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     b = b if 1 in b.place.steps[-2:] else copied(b)
     two = (math.prod(leading[:-1]), *leading[-1:], 1)[:2]
-    a, b = (np.broadcast_to(x, leading + x.shape[-2:]).reshape(two + x.shape[-2:]) for x in (a, b))  # type: ignore[call-overload]
+    a, b = (x.broadcast_to(leading + x.shape[-2:]).reshape(two + x.shape[-2:]) for x in (a, b))
     c = empty(*two, a.shape[2], b.shape[3])
     contract(a[_ALL, _ALL, None, None, _ALL, None, None], b, c[_ALL, _ALL, None, None], bias)
     return c.reshape(leading + c.shape[2:])

@@ -29,7 +29,7 @@ seam.memory_releasers.append(lambda: vars(_scratch).clear())
 
 @kernel
 def _fill_in_addresses() -> None:
-    """The first call of a Program. At the end of its table are the ids of its arrays, which it adds to their offsets."""
+    """A Program's first call. The table ends with the ids of its arrays, whose addresses this adds to the offsets."""
     pairs, count, table = View.at(WORDS[0], "i64"), WORDS[1], WORDS.seen_as([0], [1], -4)
     for i in loop(count):
         table[pairs[2 * i]] += View.of_object(table[pairs[2 * i + 1]]).address()
@@ -48,7 +48,8 @@ class Program:
         """`spent` is an input from `in_one_block`, whose parts may serve as scratch once they have been read."""
         numbers = {x.memory: i for i, x in enumerate([*inputs, *outputs])}
         homes, self.scratch_size = _homes(launches, numbers, spent)
-        table, owners = [0, *row_of(code_of(_fill_in_addresses), 1, [0, 0])], dict[int, int]()
+        table: list[Any] = [0, *row_of(code_of(_fill_in_addresses), 1, [0, 0])]
+        owners: dict[int, int] = {}  # for each address in the table, the number of its array
         for launch in launches:
             start = len(table)
             table += row_of(*launch)

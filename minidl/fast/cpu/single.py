@@ -140,5 +140,6 @@ def _is_worth_fusing(x: Any, *others: Any, **settings: Any) -> bool:
     return 8 * x.size >= _WORTH_A_CALL and x.ndim <= _MOST_AXES and are_float32(x, *others)
 
 
+_fusable: Any
 for _fusable in (normalize_over, apply_statistics, _gelu):
-    offer(_fusable.name, _is_worth_fusing)(_with_backward(_fusable))  # type: ignore[attr-defined]
+    offer(_fusable.name, _is_worth_fusing)(_with_backward(_fusable))

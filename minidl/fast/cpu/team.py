@@ -65,7 +65,7 @@ def _lead(board_address: Value) -> None:
         with when(parts > 1):
             for part in loop(1, parts):
                 _claim(board, part)
-            for _ in repeat_while(lambda: board.atomically("load", _FINISHED) < parts - 1):  # noqa: B023
+            for _ in repeat_while(lambda: board.atomically("load", _FINISHED) < parts - 1):
                 _call(board[_YIELD])  # waiting must not starve the thread that it waits for
             board.atomically("xchg", _FINISHED, 0)
         row += 8 * cells[_LENGTH]
@@ -94,7 +94,7 @@ def _from_python(loop: Kernel, count: int) -> Callable[[int, int, int], None]:
 class _Team:
     def __init__(self) -> None:
         self.board = (ctypes.c_int64 * (_LINE * _MOST_THREADS))()
-        self.board[_YIELD] = ctypes.cast(_yield_cpu, ctypes.c_void_p).value
+        self.board[_YIELD] = ctypes.cast(_yield_cpu, ctypes.c_void_p).value or 0
         self.address = ctypes.addressof(self.board)
         self.in_use = threading.Lock()
         self.workers: list[tuple[threading.Thread, threading.Event]] = []

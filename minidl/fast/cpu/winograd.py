@@ -55,7 +55,7 @@ def _to_tiles(
             def column(j: Int) -> list[Value]:
                 corner, is_inside = x[n, top:, left + j, c.start :], _is_inside(left + j, x.shape[2])
                 cells = [where(is_inside & are_inside[i], corner[i].address(), zeros.address()) for i in range(side)]
-                return [View.at(cell)[c._replace(start=0)] for cell in cells]
+                return [View.at(cell)[c.at(0)] for cell in cells]
 
             for i, j, value in on_both_sides(times_bt if side == 6 else times_a, column, side):
                 v[i, j, tile, Lanes(c.start)] = value
@@ -71,13 +71,13 @@ def _from_tiles(m: View, y: View, x: View, taps: View, padding: Any, first: Int,
         is_judged, is_uneven = Variable(constant(False, "i1", 0)), Variable(constant(False, "i1", 0))
         for c in vectors(y.shape[3], is_whole=is_whole):
             sizes = Variable(constant(0))
-            for i, j, value in on_both_sides(times_at, lambda j: [m[i, j, tile, Lanes(c.start)] for i in range(6)], 6):
+            for i, j, value in on_both_sides(times_at, lambda j: [m[p, j, tile, Lanes(c.start)] for p in range(6)], 6):
                 cell = where(
                     (i < rows) & (j < columns),
                     y[n, top + i, left + j].seen_as([], [], c.start).address(),
                     unused.address(),
                 )
-                View.at(cell)[c._replace(start=0)] = value
+                View.at(cell)[c.at(0)] = value
                 cells[i, j, Lanes(0)] = (size := abs(value))
                 sizes += size
             with when(~is_judged):
@@ -150,7 +150,7 @@ def _multiply(a: Int, b: Int, c: Int, height: Int, depth: Int, adds: Int, ahead:
 
 
 def _chunks(x: View, y: View, v: View, padding: Any, is_whole: bool) -> Iterator[tuple[Int, Int, Int]]:
-    """This thread's tiles, as many at a time as v holds, and transformed into it: which, how many, and how many before."""
+    """This thread's tiles, transformed into v a chunk at a time: the first, how many, and how many came before."""
     start, stop = share(count_tiles(y.shape))
     for first in loop(start, stop, v.shape[2]):
         count = smaller(v.shape[2], stop - first)
@@ -209,7 +209,7 @@ def _to_filters(w: View, u: View, taps: View) -> None:
             for j in loop(3):
                 for lane in loop(LANES):
                     taps[i, j, c, k.start + lane] = w[i, j, c, smaller(k.start + lane, w.shape[3] - 1), 0]
-        for i, j, value in on_both_sides(times_g, lambda j: [taps[i, j, c, Lanes(k.start)] for i in range(3)], 3):
+        for i, j, value in on_both_sides(times_g, lambda j: [taps[p, j, c, Lanes(k.start)] for p in range(3)], 3):
             place[i, j, Lanes(0)] = value
 
 

@@ -5,7 +5,6 @@ column by one of those matrices.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from minidl.fast.cpu.language import Lanes, View, loop
 from minidl.fast.cpu.values import LANES, Int, Value
@@ -59,10 +58,10 @@ def on_both_sides(
 ) -> Iterator[tuple[Int, int, Value]]:
     """Each (i, j, value) of M x M', where `times` multiplies by M, and `column(j)` gives a column of the square x."""
     half, lanes = View.on_stack(36 * LANES).seen_as([6, 6, LANES], [6 * LANES, LANES, 1]), Lanes(0)
-    i: Any
     for j in loop(side):
-        for i, value in enumerate(times(*column(j))):
+        values = list(times(*column(j)))
+        for i, value in enumerate(values):
             half[i, j, lanes] = value
-    for i in loop(i + 1):
+    for i in loop(len(values)):
         for j, value in enumerate(times(*(half[i, j, lanes] for j in range(side)))):
             yield i, j, value

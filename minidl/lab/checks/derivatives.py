@@ -72,10 +72,12 @@ def _compare(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """For each variable, how far backward is from finite differences, and how uncertain those are; both relative."""
     rng = np.random.default_rng(100)  # not a batch's seed: directions in line with the input would add up rounding
-    with borrowed(norm):
-        y = function()
-        weights = rng.normal(size=(_DIRECTIONS, *y.shape))
-        gradients = [_gradients(y, weight, list(variables.values())) for weight in weights]
+    weights, gradients = [], []
+    for _ in range(_DIRECTIONS):  # each from a call of its own, since a backward pass may move state too
+        with borrowed(norm):
+            y = function()
+            weights.append(rng.normal(size=y.shape))
+            gradients.append(_gradients(y, weights[-1], list(variables.values())))
     floor = 1e-4 * np.linalg.norm(values(y)) + 1e-30  # for a derivative that is rightly zero
 
     errors, uncertainties = {}, {}
@@ -103,7 +105,7 @@ def _compare(
 def _gradients(y: Tensor, weight: np.ndarray, variables: list[Tensor]) -> list[np.ndarray]:
     if not y.requires_grad:
         return [np.zeros(variable.shape) for variable in variables]
-    found = grad(y, variables, tensor(weight, y.dtype), retain_graph=True, allow_unused=True)
+    found = grad(y, variables, tensor(weight, y.dtype), allow_unused=True)
     return [np.zeros(v.shape) if g is None else values(g) for v, g in zip(variables, found, strict=True)]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import minidl
+from minidl.backend import seam
 from minidl.cli import main
 from minidl.compat.torch_names.table import HOMES
 
@@ -91,14 +92,14 @@ def test_a_scripts_exit_status_is_passed_on(run):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("import torch; torch.fft", "no torch.fft.*docs/scripts.md"),
-        ("import torch; torch.onnx.export", "no torch.onnx.export.*docs/scripts.md"),
+        ("import torch; torch.fft", "no torch.fft.*docs/pytorch.md"),
+        ("import torch; torch.onnx.export", "no torch.onnx.export.*docs/pytorch.md"),
         ("import torch; torch.data", "no torch.data"),
-        ("import torch.jit", "no torch.jit.*docs/scripts.md"),
-        ("from torch.nn import LSTM", "no torch.nn.LSTM.*docs/scripts.md"),
-        ("from torchvision import models; models.vgg16()", "no torchvision.models.vgg16.*docs/scripts.md"),
-        ("import torch; torch.ones(1).to_sparse()", "to_sparse.*docs/scripts.md"),
-        ("import torch; torch.nn.Linear(1, 1, colour=1)", "colour.*docs/scripts.md"),
+        ("import torch.jit", "no torch.jit.*docs/pytorch.md"),
+        ("from torch.nn import LSTM", "no torch.nn.LSTM.*docs/pytorch.md"),
+        ("from torchvision import models; models.vgg16()", "no torchvision.models.vgg16.*docs/pytorch.md"),
+        ("import torch; torch.ones(1).to_sparse()", "to_sparse.*docs/pytorch.md"),
+        ("import torch; torch.nn.Linear(1, 1, colour=1)", "colour.*docs/pytorch.md"),
         ("import torch; torch.ones(1).to(torch.bfloat16)", "bfloat16.*minidl lacks"),
         ("import torch; torch.distributed.init_process_group('nccl')", "init_process_group.*one process"),
         ("import torch; torch.utils.data.DistributedSampler([])", "DistributedSampler.*one process"),
@@ -224,3 +225,13 @@ def test_without_tensorboardx_the_import_says_what_to_install(torch, monkeypatch
     monkeypatch.delitem(sys.modules, "minidl.utils.tensorboard", raising=False)
     with pytest.raises(ImportError, match="pip install tensorboardX"):
         importlib.import_module("torch.utils.tensorboard")
+
+
+@pytest.mark.skipif(bool(seam.why_not_fast("cpu")), reason="needs the compiler")
+@pytest.mark.parametrize(("options", "node"), [([], "linear"), (["--compile"], "fused")])
+def test_the_outermost_modules_may_be_compiled(options, node, tmp_path):
+    model = "nn.Sequential(nn.Linear(80, 80), nn.Tanh(), nn.Linear(80, 2))"
+    script = f"import torch\nfrom torch import nn\nprint({model}(torch.ones(3, 80)).grad_fn.name)"
+    (tmp_path / "main.py").write_text(script)
+    command = [sys.executable, "-m", "minidl", "run", *options, "main.py"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout == f"{node}\n"

@@ -1,5 +1,7 @@
 """N captured calls must equal N plain calls. On the stand-in a replay runs only the recorded array work."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -374,3 +376,30 @@ def test_what_cannot_be_recorded_raises_and_changes_nothing(action, reason, cuda
     with pytest.raises(RuntimeError, match=reason):
         step(*data)
     assert snapshot() == before and np.isfinite(train(*data).item())
+
+
+SCALE = 1
+
+
+@pytest.mark.parametrize("home", ["closure", "global", "namespace", "dict", "forward", "tensors"])
+def test_a_number_that_the_step_names_is_followed(home, cuda_device, monkeypatch):
+    class Scaling(nn.Module):
+        def forward(self, x):
+            return x * SCALE
+
+    options, table, layer = types.SimpleNamespace(), {}, Scaling()
+    tensors = [minidl.full((), float(i), device=cuda_device) for i in range(5)]
+    steps = {
+        "closure": lambda x: x * scale,
+        "global": lambda x: x * SCALE,
+        "namespace": lambda x: x * options.scale,
+        "dict": lambda x: x * table["scale"],
+        "forward": layer,
+        "tensors": lambda x: x * tensor,
+    }
+    step, found, scales = capture(steps[home]), [], [1, 1, 1, 2, 2, 2, 3, 4]
+    for scale in scales:
+        options.scale, table["scale"], tensor = scale, scale, tensors[scale]
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        found.append(step(minidl.ones(4, device=cuda_device)).sum().item())
+    assert found == [4 * scale for scale in scales]

@@ -50,7 +50,7 @@ SMOOTH = [
         "{x}.std({axes}, correction=0).tanh()",
     ],
     *["{x} - buffer({x}.shape)", "{x} * buffer({x}.shape[-1:]).clone()", "sum({x}.split(1, {axis})[:3])"],
-    "F.batch_norm({x}, buffer({x}.shape[1:2]), buffer({x}.shape[1:2], 1), weight({x}.shape[1]), training=True, eps=0.1)",
+    "F.batch_norm({x}, buffer({x}.shape[1:2]), buffer({x}.shape[1:2], 1), weight({x}.shape[1]), None, True, eps=0.1)",
 ]
 PRODUCTS = [
     *["{x} @ {y}.mT / 4", "{x}.mT @ {x}.tanh() / 4", "{x} @ weight({x}.shape[-1], {n})"],

@@ -243,7 +243,7 @@ def _swap():
         live.update(ours)
         ours.clear()
         ours.update(taken)
-    vars(sys.modules["minidl.fast"]).pop("cuda", None)
+    getattr(sys.modules.get("minidl.fast"), "__dict__", {}).pop("cuda", None)
     seam.why_not_fast.cache_clear()
     seam.part.cache_clear()
     device._start.cache_clear()
@@ -258,7 +258,7 @@ def installed():
     tf32 = precision.allow_tf32
     _swap()
     try:
-        if "minidl.fast.cuda" not in sys.modules:
+        if "minidl.fast.cuda" not in sys.modules and seam.part("compiler"):
             load_kernels()
         yield cupy
     finally:

@@ -3,6 +3,8 @@
 import ctypes
 import runpy
 import sys
+import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -123,3 +125,22 @@ def test_random_draws_have_their_distribution_and_are_independent(draw, distribu
     assert kstest(first, distribution).pvalue > 0.01
     assert np.abs(np.corrcoef([first[1:], first[:-1], second[1:]]) - np.eye(3)).max() < 0.04
     assert draw((), device=cuda_device).shape == () and draw(0, 2, device=cuda_device).shape == (0, 2)
+
+
+def test_a_card_before_turing_is_told_which_packages_it_needs(standin, monkeypatch):
+    libraries = sys.modules["minidl.fast.cuda.libraries"]
+    monkeypatch.setattr(standin.cuda, "Device", lambda: types.SimpleNamespace(compute_capability="61"))
+    assert "nvidia-cudnn-cu12<9.11" in libraries.why_no_cudnn.__wrapped__()
+    monkeypatch.setattr(standin.cuda.runtime, "runtimeGetVersion", lambda: 13000)
+    with pytest.raises(RuntimeError, match="Install the extra cuda12"):
+        minidl.backend.device._start.__wrapped__(standin)
+
+
+def test_a_thread_that_ends_hands_its_handles_on(standin):
+    made = []
+    session = sys.modules["minidl.fast.cuda.libraries"].per_thread(lambda: made.append(object()) or made[-1])
+    own = session()
+    for _ in range(8):
+        (thread := threading.Thread(target=session)).start()
+        thread.join()
+    assert len(made) == 2 and session() is own
