@@ -44,6 +44,7 @@ def world() -> Communicator:
         return None
     try:
         from mpi4py import MPI
+        from threadpoolctl import threadpool_limits
     except ImportError as error:
         raise RuntimeError(f"running under mpiexec needs minidl's extra `mpi`: {error}") from error
     comm = MPI.COMM_WORLD
@@ -61,18 +62,19 @@ def world() -> Communicator:
         comm.Abort(1)
 
     sys.excepthook = report_and_abort
-    _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
+    if _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED)):
+        threadpool_limits(get_num_threads())
     return comm
 
 
-def _share_cores(machine: Communicator) -> None:
-    from threadpoolctl import threadpool_limits
-
+def _share_cores(machine: Communicator) -> bool:
+    """Take this rank's share of the threads. False if the user has set their count."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     rivals = machine.allgather(cores).count(cores)  # a rank that mpiexec bound to cores of its own has none
-    if "OMP_NUM_THREADS" not in os.environ:
-        set_num_threads(max(1, get_num_threads() // rivals))
-        threadpool_limits(get_num_threads())
+    if "OMP_NUM_THREADS" in os.environ:
+        return False
+    set_num_threads(max(1, get_num_threads() // rivals))
+    return True
 
 
 def is_first(comm: Communicator) -> bool:
