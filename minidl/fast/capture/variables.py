@@ -27,6 +27,8 @@ class Variables:
         """Note the numbers, strings and tensors that code can reach from `value`, through these attributes."""
         if (id(value), names) in self._seen or isinstance(value, Module | Optimizer):  # which have their own watch
             return
+        if isinstance(value, FunctionType) and _is_library(value.__globals__.get("__name__", "")):
+            return
         self._seen[id(value), names] = value
         if isinstance(value, FunctionType):
             self._follow_function(value)
@@ -46,8 +48,6 @@ class Variables:
                 self._note(name, functools.partial(vars(value).__getitem__, name), names)
 
     def _follow_function(self, function: FunctionType) -> None:
-        if _is_library(function.__globals__.get("__name__", "")):
-            return
         steps = [step for code in _with_inner(function.__code__) for step in dis.get_instructions(code)]
         names = frozenset(step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
         for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & function.__globals__.keys():

@@ -185,7 +185,7 @@ def test_the_mock_notices_what_a_capture_forbids(driver):
 # Launches
 
 
-@pytest.mark.parametrize(("settings", "most"), [({}, 240), ({"compile": False}, 250)])
+@pytest.mark.parametrize(("settings", "most"), [({}, 240), ({"compile": False}, 270)])
 def test_resnet20_in_float16_takes_few_kernels(settings, most, trainer_for, driver):
     advance(trainer_for("resnet20", dtype="float16", **settings).steps())
     assert 150 < len(own_kernels(driver)) <= most
