@@ -168,6 +168,16 @@ def _bounds(part: int | tuple[Any, ...]) -> tuple[int, int, int]:
     return first if start is None else start, last if stop is None else stop, step
 
 
+@_translates("scatter")
+def _(r: Recorder, y: Tensor, x: Tensor, *positions: Tensor, index: Index, shape: Shape) -> str | None:
+    """Only a block among zeros."""
+    if positions or not all(isinstance(part, tuple) and part[2] is None for part in index.parts):
+        return None
+    before = [slice(*part).indices(n)[0] for part, n in zip(index.parts, shape, strict=False)]
+    before += [0] * (x.ndim - len(before))
+    return r.node("Pad", x, [*before, *np.subtract(shape, x.shape) - before])
+
+
 @_translates("pick")
 def _(r: Recorder, y: Tensor, x: Tensor, *positions: Tensor, index: Index) -> str:
     name, ndim = _view(r, y, x, index=index), index.view(x._array).ndim

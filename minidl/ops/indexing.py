@@ -183,6 +183,11 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return _read(x, *_parse(key, x))
 
 
+def among_zeros(x: Tensor, shape: Shape, key: tuple[slice, ...]) -> Tensor:
+    """Zeros of this shape, with x at [key]."""
+    return _scatter(x, index=Index(tuple(_index_part(part, x) for part in key)), shape=shape)
+
+
 def setitem(x: Tensor, key: Any, value: Operand) -> None:
     """x[key] = value, which is broadcast and cast to fit."""
     index, positions = _parse(key, x)

@@ -104,7 +104,8 @@ class Note:
         """The trace that ends here, without what the `live` slots do not need."""
         notes = self.chain()
         calls = leading_to(live, [note.call for note in notes])
-        return Trace(tuple(calls), tuple(slot for note in notes for slot in note.slots), live, live)
+        slots = tuple(slot for note in notes for slot in note.slots)
+        return Trace(tuple(calls), slots, live, tuple(i for i in live if slots[i].requires_grad))
 
 
 def arguments_of(op: Any, inputs: Sequence[Any], settings: OpSettings) -> tuple[Sequence[Any], OpSettings]:

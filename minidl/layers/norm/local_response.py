@@ -1,7 +1,7 @@
 """Local response normalization (Krizhevsky, Sutskever and Hinton, 2012)."""
 
 from minidl.layers.norm.base import Norm, check_channels, check_number, check_precision
-from minidl.ops.shapes import cat
+from minidl.ops.indexing import among_zeros
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import widened
 
@@ -32,7 +32,8 @@ def _sum_of_neighbours(x: Tensor, before: int, after: int) -> Tensor:
     # Shifted copies are added, since the difference of two running sums would lose a small channel beside a large one.
     samples, channels, *rest = x.shape
     before, after = min(before, channels - 1), min(after, channels - 1)
-    padded = cat([x.new_zeros(samples, before, *rest), x, x.new_zeros(samples, after, *rest)], 1)
+    place = slice(None), slice(before, before + channels)
+    padded = among_zeros(x, (samples, before + channels + after, *rest), place)
     shifted = (padded[:, start : start + channels] for start in range(1, before + after + 1))
     return sum(shifted, padded[:, :channels])
 

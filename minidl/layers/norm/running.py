@@ -86,6 +86,8 @@ def update_running(
     if running_mean is None:  # the norm keeps only a variance
         running_mean = running_var.clone()
     counter = [] if batches is None else [batches]
+    if mean.requires_grad or var.requires_grad:  # a compiled call would keep a way back from each
+        mean, var = mean.detach(), var.detach()
     _move_averages(mean, var, running_mean, running_var, *counter, momentum=momentum, var_scale=var_scale)
 
 
