@@ -36,6 +36,8 @@ from minidl.ops.composites import (
     logical_and,
     logical_not,
     logical_or,
+    meshgrid,
+    nan_to_num,
     narrow,
     nonzero,
     numel,
@@ -87,6 +89,7 @@ from minidl.ops.elementwise import (
     cos,
     cosh,
     erf,
+    erfinv,
     exp,
     expm1,
     log,
@@ -112,8 +115,22 @@ from minidl.ops.elementwise import asinh as arcsinh
 from minidl.ops.elementwise import atan as arctan
 from minidl.ops.elementwise import clamp as clip
 from minidl.ops.indexing import gather, index_add, scatter, scatter_add
-from minidl.ops.matrices import bmm, diag, einsum, mm, outer, t, trace, triu
-from minidl.ops.ordering import argmax, argmin, argsort, max, median, min, sort, topk
+from minidl.ops.matrices import (
+    addmm,
+    baddbmm,
+    bmm,
+    diag,
+    diag_embed,
+    diagonal,
+    einsum,
+    matrix_power,
+    mm,
+    outer,
+    t,
+    trace,
+    triu,
+)
+from minidl.ops.ordering import argmax, argmin, argsort, max, median, min, sort, topk, unique
 from minidl.ops.products import dot, matmul
 from minidl.ops.reductions import all, amax, amin, any, log_softmax, logsumexp, mean, norm, softmax, std, sum, var
 from minidl.ops.shapes import (
@@ -124,6 +141,7 @@ from minidl.ops.shapes import (
     contiguous_format,
     flatten,
     flip,
+    movedim,
     permute,
     preserve_format,
     reshape,
@@ -153,6 +171,7 @@ from minidl.ops.stepwise import (
 from minidl.optim import GradScaler
 from minidl.serialization import load, save
 from minidl.speed import capture, compile
+from minidl.support import loading as _loading
 from minidl.tensor import Tensor
 from minidl.tensor.core import Size
 from minidl.tensor.dtypes import boolean as bool
@@ -169,6 +188,8 @@ __version__ = "0.2.0"
 # These load on first use, which keeps `import minidl` light.
 _LAZY_MODULES = ("compat", "data", "explain", "lab", "onnx", "training", "utils", "vision")
 _LAZY_NAMES = {"as_torch": "compat.torch_names", "Tape": "explain", "detect_anomaly": "explain"}
+
+_loading.surroundings = lambda: _importlib.import_module("minidl.compat.torch_names").torch_means_minidl()
 
 
 def __getattr__(name: str) -> _Any:

@@ -6,13 +6,26 @@ from typing import Any, NamedTuple
 
 from minidl.ops import decompositions, reductions
 from minidl.ops.creation import eye
+from minidl.ops.matrices import matrix_power
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import Dims, axes_of, axis_of, checked
 from minidl.tensor.dtypes import common_type, float32, float64
 from minidl.tensor.primitive import apply
 
-__all__ = ["cholesky", "eigh", "eigvalsh", "inv", "matrix_norm", "norm", "solve", "svd", "svdvals", "vector_norm"]
+__all__ = [
+    "cholesky",
+    "eigh",
+    "eigvalsh",
+    "inv",
+    "matrix_norm",
+    "matrix_power",
+    "norm",
+    "solve",
+    "svd",
+    "svdvals",
+    "vector_norm",
+]
 
 
 class Eigenpairs(NamedTuple):

@@ -15,7 +15,9 @@ from typing import Any
 
 from minidl import __version__
 from minidl.cli import check_norm, compare, demo, evaluate, export, info, predict, run, train
+from minidl.compat.torch_names import torch_means_minidl
 from minidl.ops.distributed import Communicator
+from minidl.support.loading import place_of
 from minidl.training.parallel import is_first, world
 
 __all__ = ["main"]
@@ -57,7 +59,8 @@ def _run(args: argparse.Namespace) -> int:
             log.addHandler(lines)
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stdout if is_first(comm) else io.StringIO()):
             warnings.showwarning = _print_note if is_first(comm) else lambda *_: None  # type: ignore[assignment]
-            return _COMMANDS[args.command].run(args) or 0
+            with contextlib.nullcontext() if args.command == "run" else torch_means_minidl():  # also for late imports
+                return _COMMANDS[args.command].run(args) or 0
     except BrokenPipeError:
         if comm is not None:
             comm.Abort(141)
@@ -92,10 +95,12 @@ def _print_note(message: Warning | str, *_: Any) -> None:
 def _describe(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return f"out of memory. Try a smaller --batch-size or --image-size. {error}"
+    place = place_of(error)
     if isinstance(error, ValueError | TypeError | IndexError | RuntimeError | OSError):
-        return str(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} in {place.filename}, line {place.lineno}: {error} (--traceback shows more)"
+        return f"{error}\nThe cause is{place}." if place and place not in str(error) else str(error)
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    place = place or f" in {last.filename}, line {last.lineno}"
+    return f"{type(error).__name__}{place}: {error} (--traceback shows more)"
 
 
 def _fail(message: str, status: int, comm: Communicator) -> int:

@@ -20,7 +20,8 @@ _GROUPS: dict[str, dict[str, dict[str, Any]]] = {
     "model": {
         "model": {"help": f"{', '.join(MODELS)}; with options, as vit:depth=6; or your own as file.py:Net"},
         "norm": {"help": "a name such as group, group:groups=8, or file.py:MyNorm (default: the model's own)"},
-        "weights": {"metavar": "FILE", "help": "start from a state_dict in a safetensors file"},
+        "weights": {"metavar": "FILE", "help": "start from a saved state_dict, which may have another head or norm"},
+        "train_only": {"help": "freeze all other parameters"},
     },
     "training": {
         "epochs": {"type": int, "metavar": "N", "help": "passes over the data"},

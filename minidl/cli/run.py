@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 from minidl.compat.torch_names import as_torch
-from minidl.compat.torch_names.importing import MANUAL
+from minidl.compat.torch_names.absent import MANUAL
 from minidl.layers import Module
 from minidl.speed import traced
 from minidl.tensor import Tensor

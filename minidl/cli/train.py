@@ -65,7 +65,11 @@ def _introduce(job: RunFolder, resume: bool) -> None:
     ranks = "" if job.comm is None else f", {job.comm.size} ranks"
     slow = seam.why_not_fast(settings.device)
     kernels = f"reference kernels, since {slow}" if slow else "fast kernels, compiled on first use"
-    print(f"{settings.title}: {parameters:,} parameters, peak learning rate {settings.peak_lr:g}")
+    trained = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
+    frozen = f" ({trained:,} are trained)" if trained < parameters else ""
+    print(f"{settings.title}: {parameters:,} parameters{frozen}, peak learning rate {settings.peak_lr:g}")
+    if reading := next(filter(None, (vars(layer).get("_reading") for layer in trainer.model.modules())), None):
+        print(reading)
     print(f"{sum(trainer.batches.sizes):,} training and {len(trainer.data.test):,} test images of {shape}")
     print(f"{settings.device}, {settings.dtype}{ranks}; {kernels}")
     if trainer.steps_done == trainer.total_steps:

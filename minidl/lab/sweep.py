@@ -25,6 +25,7 @@ from minidl.support.specs import Given, as_name
 from minidl.support.system import command_line
 from minidl.training import Settings, load_data
 from minidl.training.parallel import gather, is_first
+from minidl.training.settings import OF_OLD_RUNS
 
 DEFAULT_NORMS = ("batch", "group", "layer", "none")
 SWEPT = ("norm", "batch_size", "lr", "seed")
@@ -91,7 +92,7 @@ def compare(
     plan = {run_key(replace(s, lr=s.peak_lr), images, files[s.model, s.norm], probes): s for s in grid}
 
     shared = asdict(base) | {"data": str(base.data), "model": ", ".join(axes["model"])}
-    shared = {name: value for name, value in shared.items() if name not in (*SWEPT, "norm_takes_shape")}
+    shared = {name: value for name, value in shared.items() if name not in (*SWEPT, *OF_OLD_RUNS)}
     options = {"validation": validation, "baseline": baseline, "probes": probes, "keep_weights": keep_weights}
     sweep = Comparison([], shared, _command(axes, shared, options | {"out": out}), validation, baseline)
 

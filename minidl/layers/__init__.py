@@ -3,9 +3,12 @@
 # ruff: noqa: F401
 from minidl.layers import functional, init, norm, utils
 from minidl.layers.activations import (
+    CELU,
     ELU,
     GELU,
     SELU,
+    Hardsigmoid,
+    Hardswish,
     LeakyReLU,
     LogSoftmax,
     Mish,
@@ -28,7 +31,7 @@ from minidl.layers.label_losses import CrossEntropyLoss, NLLLoss
 from minidl.layers.linear import Flatten, Identity, Linear, Unflatten
 from minidl.layers.module import Module
 from minidl.layers.norm import *  # noqa: F403
-from minidl.layers.parameter import Parameter
+from minidl.layers.parameter import Buffer, Parameter
 from minidl.layers.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from minidl.layers.resizing import Upsample, ZeroPad2d
 from minidl.layers.surgery import fold_batch_norm, replace_norms

@@ -49,6 +49,12 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 
 @checked
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x if x > 0, otherwise alpha * (e^(x / alpha) - 1)"""
+    return _applied(lambda x: where(x > 0, x, alpha * (x.clamp(max=0) / alpha).expm1()), input, inplace)
+
+
+@checked
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """1.0507 * elu(x, 1.6733), whose constants keep a mean of 0 and a variance of 1 (arXiv:1706.02515)."""
     return _applied(lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772), input, inplace)
@@ -71,6 +77,18 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """min(max(x, 0), 6)"""
     return hardtanh(input, 0, 6, inplace)
+
+
+@checked
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """relu6(x + 3) / 6"""
+    return _applied(lambda x: relu6(x + 3) / 6, input, inplace)
+
+
+@checked
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * hardsigmoid(x)"""
+    return _applied(lambda x: x * hardsigmoid(x), input, inplace)
 
 
 @checked
@@ -133,6 +151,26 @@ class ReLU6(Module):
         return relu6(x, self.inplace)
 
 
+class Hardsigmoid(Module):
+    """relu6(x + 3) / 6"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return hardsigmoid(x, self.inplace)
+
+
+class Hardswish(Module):
+    """x * relu6(x + 3) / 6"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return hardswish(x, self.inplace)
+
+
 class LeakyReLU(Module):
     """x if x > 0, otherwise negative_slope * x"""
 
@@ -164,6 +202,16 @@ class ELU(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return elu(x, self.alpha, self.inplace)
+
+
+class CELU(Module):
+    """x if x > 0, otherwise alpha * (e^(x / alpha) - 1)"""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return celu(x, self.alpha, self.inplace)
 
 
 class SELU(Module):

@@ -1,7 +1,10 @@
 """The layers as functions, which take their parameters as arguments. Each is defined beside its layer."""
 
+from minidl.layers.activations import celu as celu
 from minidl.layers.activations import elu as elu
 from minidl.layers.activations import gelu as gelu
+from minidl.layers.activations import hardsigmoid as hardsigmoid
+from minidl.layers.activations import hardswish as hardswish
 from minidl.layers.activations import hardtanh as hardtanh
 from minidl.layers.activations import leaky_relu as leaky_relu
 from minidl.layers.activations import logsigmoid as logsigmoid

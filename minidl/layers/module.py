@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -95,6 +96,8 @@ class Module:
                 f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its place would not be "
                 f"trained. Assign nn.Parameter(...), or keep the parameter and call {name}.data.copy_(...)."
             )
+        elif isinstance(value, Tensor) and "_is_persistent" in vars(value):  # from nn.Buffer
+            self._buffer_is_saved[name] = vars(value).pop("_is_persistent")
         elif name in self._buffer_is_saved and not (value is None or isinstance(value, Tensor)):
             raise TypeError(f"the buffer {type(self).__name__}.{name} takes a Tensor or None, not {value!r}")
         super().__setattr__(name, value)
@@ -167,16 +170,16 @@ class Module:
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return once_each(iter(self._members(Module)))
 
-    def named_modules(self) -> Iterator[tuple[str, Module]]:
-        return once_each((prefix[:-1], module) for prefix, module in self._walk())
+    def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        return once_each((path[:-1], module) for path, module in self._walk(prefix and f"{prefix}."))
 
-    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
-        owners = self._walk() if recurse else [("", self)]
-        return once_each((prefix + name, p) for prefix, owner in owners for name, p in owner._members(Parameter))
+    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        owners = itertools.islice(self._walk(prefix and f"{prefix}."), None if recurse else 1)
+        return once_each((path + name, p) for path, owner in owners for name, p in owner._members(Parameter))
 
-    def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        owners = self._walk() if recurse else [("", self)]
-        return once_each((prefix + name, b) for prefix, owner in owners for name, b in owner._own_buffers())
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        owners = itertools.islice(self._walk(prefix and f"{prefix}."), None if recurse else 1)
+        return once_each((path + name, b) for path, owner in owners for name, b in owner._own_buffers())
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())

@@ -20,3 +20,10 @@ class Parameter(Tensor):
     def __getstate__(self) -> tuple[dict[str, Any], bool]:
         state, requires_grad = super().__getstate__()
         return state | {"_grad": None}, requires_grad  # a copy of a model starts without gradients
+
+
+def Buffer(data: Tensor, *, persistent: bool = True) -> Tensor:
+    """Assign the result to an attribute of a Module, and it is registered as a buffer."""
+    buffer = data.detach()
+    vars(buffer)["_is_persistent"] = persistent
+    return buffer

@@ -16,11 +16,12 @@ from minidl.layers.linear import Identity, Linear
 from minidl.layers.module import Module
 from minidl.layers.norm.base import Norm
 from minidl.layers.norm.batch import FrozenBatchNorm, _NormBase
+from minidl.layers.norm.foreign import trial
 from minidl.layers.norm.layer import LayerNorm, RMSNorm
 from minidl.layers.norm.registry import NormChoice, SampleShape, build_norm, is_registered
 from minidl.layers.norm.statistics import in_modes
 from minidl.layers.norm.sync import SyncBatchNorm
-from minidl.layers.norm.tokens import PerToken, has_features_last
+from minidl.layers.norm.tokens import Rearranged, has_features_last
 from minidl.layers.parameter import Parameter
 from minidl.support.nesting import leaves, map_leaves
 from minidl.tensor import Tensor
@@ -159,6 +160,8 @@ def _feature_axis(norm: Module, before: Module | None, shape: SampleShape, is_ex
         return 1
     built_for, hint = vars(norm).get("_sample_shape"), output_features(before)
     is_own = not isinstance(norm, Norm)
+    if isinstance(norm, LayerNorm | RMSNorm) and len(shape) == 3 and trial(norm, shape[0], 1, 4) is not None:
+        return 1  # a subclass for images
     if has_features_last(norm) or (is_own and built_for == shape[-1:] and built_for != shape):
         return -1
     if built_for == shape or not (is_own or isinstance(norm, LayerNorm | RMSNorm)):
@@ -195,14 +198,16 @@ def _successor(old: Module, shape: SampleShape, axis: int, name: Any, options: d
             raise ValueError(f"the norm {name!r} needs the height and width of its input. {_REMEDY}") from error
         raise
     if _activates(old) and not _activates(new):
-        new = Sequential(new, ReLU())
+        new = Sequential(new, getattr(old, "act", None) or ReLU())
         vars(new).update(_sample_shape=shape, includes_activation=True, _feature_axis=axis)
     floats = [t for t in (*old.parameters(), *old.buffers(), *model.parameters()) if t.is_floating_point()]
     return new.to(*floats[:1]).train(old.training)
 
 
 def _activates(norm: Module) -> bool:
-    return getattr(norm, "includes_activation", False)
+    """timm's norms hold their activation as `act`."""
+    act = vars(norm).get("act")
+    return getattr(norm, "includes_activation", False) or (isinstance(act, Module) and not isinstance(act, Identity))
 
 
 @no_grad()
@@ -239,7 +244,7 @@ def _can_fold(layer: Any, norm: Any) -> bool:
 
 
 def _is_per_token(norm: Module) -> bool:
-    return isinstance(vars(norm).get("forward"), PerToken)
+    return isinstance(way := vars(norm).get("forward"), Rearranged) and way.axis == -1
 
 
 class _Folded(Identity):

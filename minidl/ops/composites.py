@@ -122,6 +122,16 @@ def isinf(x: Tensor) -> Tensor:
 
 
 @checked
+def nan_to_num(x: Tensor, nan: float | None = 0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    """x with these numbers in place of NaN, inf and -inf. The last two default to the dtype's extremes."""
+    if not x.is_floating_point():
+        return x.clone()
+    most = float(np.finfo(x.dtype).max)
+    y = x.masked_fill(x == math.inf, most if posinf is None else posinf)
+    return y.masked_fill(x == -math.inf, -most if neginf is None else neginf).masked_fill(x.isnan(), nan or 0)
+
+
+@checked
 def isclose(x: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """|x - other| <= atol + rtol * |other|"""
     a, b = x.detach().double(), other.detach().double()
@@ -252,6 +262,16 @@ def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """A view with axis `dim` split into axes of the given lengths."""
     axis = axis_of(dim, x.ndim)
     return x.view(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+def meshgrid(*vectors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
+    """Each vector along an axis of its own, and repeated along the others. "xy" swaps the first two axes."""
+    if indexing not in ("ij", "xy"):
+        raise ValueError(f'indexing must be "ij" or "xy", not {indexing!r}')
+    given = list(vectors[0] if len(vectors) == 1 and isinstance(vectors[0], list | tuple) else vectors)
+    shape = [x.numel() for x in given]
+    grids = [x.view(-1, *[1] * (len(shape) - 1 - axis)).expand(shape) for axis, x in enumerate(given)]
+    return tuple(grid.transpose(0, 1) if indexing == "xy" and len(shape) > 1 else grid for grid in grids)
 
 
 @primitive()

@@ -282,6 +282,17 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return dy * exp(-x * x) * (2 / math.sqrt(math.pi))
 
 
+@primitive(float_type, kind=Kind.ELEMENTWISE)
+def erfinv(x: Array) -> Array:
+    """The y with erf(y) = x."""
+    return special_functions(x).erfinv(x).astype(x.dtype, copy=False)
+
+
+@erfinv.gradient("x")
+def _(dy: Tensor, y: Tensor) -> Tensor:
+    return dy * exp(y * y) * (math.sqrt(math.pi) / 2)
+
+
 @primitive(common_type, kind=Kind.ELEMENTWISE)
 def abs(x: Array) -> Array:
     """|x|, with slope 0 at 0."""

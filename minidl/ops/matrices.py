@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from minidl.ops.creation import arange
+from minidl.ops.creation import arange, eye
+from minidl.ops.decompositions import solve
 from minidl.ops.elementwise import where
 from minidl.ops.shapes import cat
 from minidl.tensor import Tensor
@@ -39,6 +40,41 @@ def bmm(x: Tensor, mat2: Tensor) -> Tensor:
 
 
 @checked
+def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """beta * x + alpha * mm(mat1, mat2)"""
+    return _scaled_sum(beta, x, alpha, mm(mat1, mat2))
+
+
+@checked
+def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """beta * x + alpha * bmm(batch1, batch2)"""
+    return _scaled_sum(beta, x, alpha, bmm(batch1, batch2))
+
+
+def _scaled_sum(beta: float, x: Tensor, alpha: float, product: Tensor) -> Tensor:
+    return (beta * x if beta else _zeroed(x)).add(product, alpha=alpha)
+
+
+def _zeroed(x: Tensor) -> Tensor:
+    """0 * x, even if x holds NaN."""
+    return x.masked_fill(x.new_ones((), dtype=bool), 0)
+
+
+@checked
+def matrix_power(x: Tensor, n: int) -> Tensor:
+    """x @ x @ ... with n factors, for x (..., m, m). A negative n gives that power of the inverse."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError(f"matrix_power takes a square matrix or a batch of them, but got shape {x.shape}")
+    if n < 1:
+        identity = eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        return matrix_power(solve(x, identity), -n) if n else _zeroed(x) + identity
+    if n == 1:
+        return x.clone()
+    even = x @ x if n < 4 else matrix_power(x @ x, n // 2)
+    return even @ x if n % 2 else even
+
+
+@checked
 def outer(x: Tensor, vec2: Tensor) -> Tensor:
     """y[i, j] = x[i] * vec2[j]"""
     if (x.ndim, vec2.ndim) != (1, 1):
@@ -57,13 +93,27 @@ def diag(x: Tensor, diagonal: int = 0) -> Tensor:
     """The values x[i, i + diagonal] of a matrix, or the square matrix that has a vector there."""
     if x.ndim not in (1, 2):
         raise ValueError(f"diag takes a vector or a matrix, got shape {x.shape}")
-    top, left = max(-diagonal, 0), max(diagonal, 0)
-    if x.ndim == 2:
-        positions = arange(min(x[top:, left:].shape), device=x.device)
-        return x[positions + top, positions + left]
-    columns = cat([x.new_zeros(left), x, x.new_zeros(top)])
-    positions = arange(len(columns), device=x.device)
-    return where(positions[:, None] + diagonal == positions, columns, 0).to(x.dtype)
+    return x.diagonal(diagonal).clone() if x.ndim == 2 else diag_embed(x, diagonal)
+
+
+@checked
+def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The values x[i, i + offset] in the axes `dim1` and `dim2`, along a new last axis. They cannot be written to."""
+    x, top, left = x.movedim((dim1, dim2), (-2, -1)), max(-offset, 0), max(offset, 0)
+    positions = arange(min(x[..., top:, left:].shape[-2:]), device=x.device)
+    y = x[..., positions + top, positions + left]
+    y._storage.read_only = "diagonal() gives a copy, so a write to it would be lost. Add a multiple of eye() instead."
+    return y
+
+
+@checked
+def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Square matrices in the axes `dim1` and `dim2`, with the last axis of x at [i, i + offset] and zeros elsewhere."""
+    before, after = (x.new_zeros(*x.shape[:-1], max(n, 0)) for n in (offset, -offset))
+    columns = cat([before, x, after], -1)
+    positions = arange(columns.shape[-1], device=x.device)
+    y = where(positions[:, None] + offset == positions, columns.unsqueeze(-2), 0).to(x.dtype)
+    return y.movedim((-2, -1), (dim1, dim2)).contiguous()
 
 
 @checked

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from minidl.backend.device import Array, array_module
+from minidl.ops.creation import arange
 from minidl.ops.elementwise import maximum, minimum
 from minidl.ops.indexing import gather
 from minidl.ops.reductions import amax, amin
@@ -91,6 +92,29 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     order = argsort(x, dim)  # NaN sorts last
     middle = order.narrow(dim, (x.size(dim) - 1) // 2, 1)
     return _pick(x, dim, order.narrow(dim, -1, 1).where(x.isnan().any(dim, keepdim=True), middle), keepdim)
+
+
+@checked
+def unique(
+    x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """The different values of x, or its different slices along `dim`, in order and off the tape.
+
+    If asked, it also gives the place of each of x's among those, and how often each occurs.
+    """
+    slices = x.detach().flatten() if dim is None or not x.ndim else x.detach().movedim(dim, 0)
+    rows, order = slices.unsqueeze(-1).flatten(1), arange(len(slices), device=x.device)
+    for column in reversed(rows.unbind(1)):  # each sort keeps the order of the later columns
+        order = order[column[order].argsort()]
+    is_first = order.new_ones(len(order), dtype=bool)
+    is_first[1:] = (rows[order[1:]] != rows[order[:-1]]).any(1)
+    numbers, values = is_first.cumsum(0) - 1, slices[order[is_first]]
+    found = [values if dim is None else values.movedim(0, dim)]
+    if return_inverse:
+        found.append(numbers[order.argsort()].view(x.shape if dim is None else -1))
+    if return_counts:
+        found.append(numbers.new_zeros(len(values)).index_add(0, numbers, numbers.new_ones(len(numbers))))
+    return tuple(found) if len(found) > 1 else found[0]
 
 
 def _pick(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Ranked:

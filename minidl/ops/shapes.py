@@ -213,6 +213,16 @@ def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     return _permute(x, order=tuple({first: second, second: first}.get(axis, axis) for axis in range(x.ndim)))
 
 
+@checked
+def movedim(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """A view with the axes `source` at the places `destination`. The others keep their order."""
+    old, new = ([axis_of(dim, x.ndim) for dim in shape_of([dims])] for dims in (source, destination))
+    if not len(old) == len(new) == len(set(old)) == len(set(new)):
+        raise ValueError(f"movedim needs as many places as axes, and none twice; got {source} and {destination}")
+    moved, others = dict(zip(new, old, strict=True)), (axis for axis in range(x.ndim) if axis not in old)
+    return _permute(x, order=tuple(moved[place] if place in moved else next(others) for place in range(x.ndim)))
+
+
 @primitive(kind=Kind.VIEW)
 def _expand(x: Array, *, shape: Shape) -> Array:
     y = np.broadcast_to(x, shape)

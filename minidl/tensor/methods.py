@@ -118,6 +118,7 @@ class Methods:
     tanh = elementwise.tanh
     sigmoid = elementwise.sigmoid
     erf = elementwise.erf
+    erfinv = elementwise.erfinv
     sign = stepwise.sign
     floor = stepwise.floor
     ceil = stepwise.ceil
@@ -149,6 +150,7 @@ class Methods:
     argsort = ordering.argsort
     sort = ordering.sort
     topk = ordering.topk
+    unique = ordering.unique
 
     clone = shapes.clone
     is_contiguous = shapes.is_contiguous
@@ -161,6 +163,7 @@ class Methods:
     unsqueeze = shapes.unsqueeze
     permute = shapes.permute
     transpose = shapes.transpose
+    movedim = shapes.movedim
     expand = shapes.expand
     expand_as = shapes.expand_as
     flip = shapes.flip
@@ -185,6 +188,7 @@ class Methods:
     logical_or = composites.logical_or
     logical_not = composites.logical_not
     isinf = composites.isinf
+    nan_to_num = composites.nan_to_num
     isclose = composites.isclose
     allclose = composites.allclose
     equal = composites.equal
@@ -204,7 +208,12 @@ class Methods:
     bmm = matrices.bmm
     outer = matrices.outer
     triu = matrices.triu
+    addmm = matrices.addmm
+    baddbmm = matrices.baddbmm
+    matrix_power = matrices.matrix_power
     diag = matrices.diag
+    diagonal = matrices.diagonal
+    diag_embed = matrices.diag_embed
     trace = matrices.trace
 
     # In-place writes: writes.py has the rule

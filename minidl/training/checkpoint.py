@@ -20,7 +20,7 @@ from minidl.training.settings import Settings
 from minidl.training.trainer import Epoch, Tally, Trainer
 from minidl.training.trust import require_trust
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT = "checkpoint.safetensors"
 
 
@@ -80,6 +80,9 @@ def upgraded(contents: Any, path: Path) -> dict[str, Any]:
             settings = contents["settings"]
             settings["norm_takes_shape"] = bool(parse_spec(settings["norm"] or "").file)
         contents["losses"] = np.full(contents.get("steps_done", 0), np.nan)  # they were not kept
+    if contents["format_version"] < 3:
+        with blaming(path):
+            contents["settings"]["norms_get_rows"] = True
     return contents
 
 

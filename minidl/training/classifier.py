@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from minidl import onnx, serialization
+from minidl import onnx
 from minidl.data import Split
 from minidl.data.splits import HeldOut, class_name
 from minidl.layers import Module
+from minidl.layers.norm.foreign import as_in_old_runs
 from minidl.ops.creation import tensor, zeros
 from minidl.speed import traced
 from minidl.support.specs import Given
 from minidl.tensor import Tensor
 from minidl.tensor.core import wrap
-from minidl.tensor.modes import autocast, no_grad
+from minidl.tensor.modes import autocast, no_grad, switched
 from minidl.training.batches import Inputs
 from minidl.training.models import build_model
 from minidl.training.origins import as_trained, white_of
@@ -41,7 +42,8 @@ class Classifier:
 
     @classmethod
     def untrained(cls, settings: Settings, inputs: Inputs, classes: list[str]) -> "Classifier":
-        model = build_model(settings.model, inputs.shape, len(classes), settings._norm_spec)
+        with switched(as_in_old_runs, settings.norms_get_rows):
+            model = build_model(settings.model, inputs.shape, len(classes), settings._norm_spec)
         return cls(model.to(settings.device, np.promote_types(settings.dtype, np.float32)), inputs, classes, settings)
 
     @property
@@ -57,7 +59,7 @@ class Classifier:
         if got != wanted:
             raise ValueError(
                 f"the model must give one score for each image and class, shape {wanted}, but gave {got}. "
-                f"End it with nn.Linear(..., {len(self.classes)})."
+                f"End it with nn.Linear(..., {len(self.classes)}), or add the option num_classes={len(self.classes)}."
             )
         return scores
 
@@ -88,13 +90,6 @@ class Classifier:
         facts = {"classes": self.classes, "mean": self.inputs.mean, "std": self.inputs.std}
         metadata = {key: json.dumps(value) for key, value in facts.items()}
         onnx.export(_OnPixels(model, self.inputs, self.settings.device), example, path, metadata=metadata)
-
-    def load_weights(self, path: str) -> None:
-        """Copy in a state_dict from a safetensors file, such as PyTorch or an earlier run wrote."""
-        state = serialization.load(Path(path).expanduser(), weights_only=False)
-        if not isinstance(state, dict):
-            raise ValueError(f"{path} holds a {type(state).__name__}, not a state_dict")
-        self.model.load_state_dict(state["model"] if isinstance(state.get("model"), dict) else state)
 
     def test_split(self, data: str | None = None) -> Split:
         """The test images of `data`, by default the model's own, at the model's size and labelled in its order."""

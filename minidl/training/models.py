@@ -3,12 +3,14 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from minidl import layers as nn
 from minidl.backend.random import default_generator, host_stream
 from minidl.layers.norm.base import check_number
 from minidl.ops.creation import randn, zeros
+from minidl.support import loading
 from minidl.support.specs import Given, as_name, build, own_builder, parameters_of, parse_spec
 from minidl.tensor import Tensor
 from minidl.tensor.places import Shape
@@ -158,8 +160,8 @@ MODELS: dict[str, Callable[..., None]] = {
 
 def usual_norm(model: str) -> str | None:
     """The norm that a built-in model has unless it is given another. A user's model keeps its own."""
-    file, name, _ = parse_spec(model)
-    return None if file or isinstance(model, Given) else "layer" if name == "vit" else "batch"
+    source, name, _ = parse_spec(model)
+    return None if source or isinstance(model, Given) else "layer" if name == "vit" else "batch"
 
 
 def build_model(name: Any, shape: Shape, num_classes: int, norm: Any = None) -> nn.Module:
@@ -210,7 +212,8 @@ def _build_own(text: str, shape: Shape, num_classes: int, norm: str | None) -> n
     offers = {"shape": shape, "in_channels": shape[0], "num_classes": num_classes, "norm": _norm_maker(norm or "batch")}
     arguments = {key: value for key, value in offers.items() if key in asked} | options
     try:
-        model = copy.deepcopy(factory) if isinstance(factory, nn.Module) else build(factory, **arguments)
+        with loading.surroundings() if file else nullcontext():
+            model = copy.deepcopy(factory) if isinstance(factory, nn.Module) else build(factory, **arguments)
     except TypeError as error:
         example = f"{file}:{name}:width=8" if file else f"functools.partial({name}, width=8)"
         raise TypeError(
@@ -219,9 +222,7 @@ def _build_own(text: str, shape: Shape, num_classes: int, norm: str | None) -> n
         ) from error
     if not isinstance(model, nn.Module):
         kind = f"{type(model).__module__}.{type(model).__name__}"
-        raise TypeError(
-            f"{name} must give a minidl.nn.Module, but gave a {kind}. Does {file or name} import minidl's nn?"
-        )
+        raise TypeError(f"{name} must give a minidl.nn.Module, but gave a {kind}. Name PyTorch code as file.py:Name.")
     if norm and "norm" not in asked:
         nn.replace_norms(model, norm, example=zeros(2, *shape), verbose=False)
     return model

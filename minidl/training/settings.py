@@ -9,6 +9,7 @@ from typing import Any
 from minidl.backend.device import Device
 from minidl.data import ImageData
 from minidl.data.downloads import SOURCES
+from minidl.support.loading import local_file
 from minidl.support.specs import Given, as_name, parse_spec
 from minidl.training.models import usual_norm
 
@@ -16,7 +17,9 @@ CHOICES = {
     "optimizer": ("adam", "sgd"),
     "schedule": ("one-cycle", "constant"),
     "dtype": ("float32", "float16", "float64"),
+    "train_only": ("norms", "norms+head"),
 }
+OF_OLD_RUNS = ("norm_takes_shape", "norms_get_rows")
 _LEAST = {"epochs": 1, "batch_size": 1, "seed": 0, "warmup": 0, "crop": 0, "cutout": 0, "image_size": 1, "limit": 1}
 
 
@@ -37,7 +40,9 @@ class Settings:
     model: str = "cnn"
     norm: str | None = None  # None is batch norm, but layer norm in vit, and whatever the user's own model has
     weights: str | None = None  # a safetensors file to start from
+    train_only: str | None = None  # "norms" or "norms+head"
     norm_takes_shape: bool = False  # in runs of format 1, a user's norm got a shape whatever its argument was called
+    norms_get_rows: bool = False  # in runs of formats 1 and 2, it got each token or pixel as a sample
 
     epochs: int = 5
     batch_size: int = 128
@@ -68,7 +73,7 @@ class Settings:
         if isinstance(self.data, Given) and self.image_size is not None:
             raise ValueError("loaded data is not resized: pass size= to minidl.data.load in place of image_size")
         for name, choices in CHOICES.items():
-            self._require(name, getattr(self, name) in choices, " or ".join(choices))
+            self._require(name, getattr(self, name) in (*choices, getattr(Settings, name)), " or ".join(choices))
         for name, least in _LEAST.items():
             value = getattr(self, name)
             is_unset = value is None and name in ("image_size", "limit")
@@ -113,8 +118,8 @@ class Settings:
             paths["weights"] = _absolute(self.weights)
         for name in ("model", "norm"):
             text = getattr(self, name) or ""
-            if file := parse_spec(text).file:
-                paths[name] = text.strip().replace(file, _absolute(file), 1)
+            if (spec := parse_spec(text)).source and (file := spec.file or local_file(spec.source)):
+                paths[name] = text.strip().replace(spec.source, _absolute(str(file)), 1)
         return replace(self, **paths)
 
     def changes_in(self, other: "Settings") -> list[str]:

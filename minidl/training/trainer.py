@@ -24,6 +24,7 @@ from minidl.speed import capture
 from minidl.tensor import Tensor
 from minidl.training.batches import DROPOUT, Batches, limited, load_data, stream
 from minidl.training.classifier import Classifier
+from minidl.training.finetuning import freeze_all_but, load_weights
 from minidl.training.origins import fingerprint, source_checksums
 from minidl.training.parallel import DataParallel, all_reduce, gather, shard
 from minidl.training.plots import NotebookCurves
@@ -83,7 +84,9 @@ class Trainer:
         )
         self.model = self.classifier.model
         if settings.weights:
-            self.classifier.load_weights(settings.weights)
+            load_weights(self.model, settings.weights)
+        if settings.train_only:
+            freeze_all_but(self.model, settings.train_only)
         self._parallel = DataParallel(self.model, comm)
         manual_seed(int(stream(settings.seed, DROPOUT, 0 if comm is None else comm.rank).integers(2**63)))
         self._random = default_generator._host

@@ -39,10 +39,11 @@ def remember_training(settings: Settings, origin: Mapping[str, Any]) -> None:
         _keep(_file_mark(spec, file))
 
 
-def _code_in(settings: Settings) -> Iterator[tuple[str, str, Path]]:
-    for option, spec in (("model", settings.model), ("norm", settings.norm)):
-        if spec and (file := parse_spec(spec).file):
-            yield option, spec, Path(file)
+def _code_in(settings: Settings) -> Iterator[tuple[str, str, Path | None]]:
+    """A module has no file here."""
+    for option, text in (("model", settings.model), ("norm", settings.norm)):
+        if text and (spec := parse_spec(text)).source:
+            yield option, text, Path(spec.file) if spec.file else None
 
 
 def _run_mark(spec: str, origin: Mapping[str, Any]) -> Path:
@@ -50,9 +51,9 @@ def _run_mark(spec: str, origin: Mapping[str, Any]) -> Path:
     return _mark("run", spec, origin.get("data_fingerprint"), origin.get("sources"))
 
 
-def _file_mark(spec: str, file: Path) -> Path:
+def _file_mark(spec: str, file: Path | None) -> Path:
     """It goes by the content, so it does not hold for another download to the same place."""
-    return _mark("file", spec, file.read_bytes() if file.is_file() else None)
+    return _mark("file", spec, file.read_bytes() if file and file.is_file() else None)
 
 
 def _mark(*facts: object) -> Path:

@@ -18,6 +18,7 @@ from benchmarks import workloads
 from minidl.backend.seam import why_not_fast
 from minidl.cli import main
 from minidl.training import Settings, Trainer, load_classifier
+from minidl.training.settings import OF_OLD_RUNS
 from tests.training.jobs import MINIDL, finish, metrics, outcome, start, wait_for, write_job
 
 KILLS = int(os.environ.get("MINIDL_TEST_KILLS", 4))
@@ -70,7 +71,7 @@ def test_every_setting_has_an_option(cli, capsys):
     with pytest.raises(SystemExit):
         cli("train", "--help")
     text = capsys.readouterr().out
-    names = {field.name for field in fields(Settings)} - {"norm_takes_shape"}  # which only old runs set
+    names = {field.name for field in fields(Settings)} - set(OF_OLD_RUNS)
     assert all(f"--{name.replace('_', '-')}" in text for name in names)
 
 
@@ -246,7 +247,7 @@ def test_weights_go_to_and_from_pytorch(cli, no_curves):
     np.testing.assert_allclose(ours.detach().numpy(), peer(torch.tensor(x)).detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_folder_still_resumes_and_evaluates(version, cli, train):
     shutil.copytree(Path(__file__).with_name(f"run-format-{version}"), "old")
     assert "after step 8 of 12" in cli(*train, "--lr", 0.05, "--out", "old", "--resume")
@@ -279,7 +280,7 @@ def test_the_curves_are_drawn_during_the_run(cli, train, monkeypatch):
 
 def test_a_run_of_a_later_format_is_refused(cli):
     Path("run").mkdir()
-    minidl.save({"format_version": 3}, "run/checkpoint.safetensors")
+    minidl.save({"format_version": 4}, "run/checkpoint.safetensors")
     assert "upgrade minidl" in cli("train", "--out", "run", "--resume", status=1)
 
 

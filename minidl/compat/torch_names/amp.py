@@ -1,13 +1,14 @@
 """Mixed precision as scripts set it up: before they know whether there is a GPU."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any
 
 from minidl import cuda, optim
 from minidl.backend.device import CPU, CUDA
 from minidl.compat.torch_names.tensors import bfloat16
-from minidl.tensor import modes
+from minidl.tensor import Tensor, modes
 
 
 class autocast(contextlib.ContextDecorator):
@@ -46,3 +47,18 @@ def cuda_autocast(enabled: bool = True, dtype: Any = None, cache_enabled: bool =
 
 def cuda_scaler(*args: Any, **kwargs: Any) -> GradScaler:
     return GradScaler(CUDA, *args, **kwargs)
+
+
+def custom_fwd(forward: Any = None, *, device_type: str = "cuda", cast_inputs: Any = None) -> Any:
+    """For a Function's `forward`. Under autocast, its floats become `cast_inputs`, and autocast is off inside."""
+    if forward is None:
+        return functools.partial(custom_fwd, cast_inputs=cast_inputs)
+
+    @functools.wraps(forward)
+    def call(*args: Any) -> Any:
+        if cast_inputs is None or not modes.autocast_mode.get():
+            return forward(*args)
+        with modes.autocast(False):
+            return forward(*(x.to(cast_inputs) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args))
+
+    return call

@@ -5,10 +5,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from minidl.compat.torch_names.absent import MANUAL
+from minidl.compat.torch_names.spellings import with_out
 from minidl.compat.torch_names.table import HOMES
 
 PACKAGES = ("torch", "torchvision")
-MANUAL = "docs/pytorch.md in minidl's manual says what it has of PyTorch."
 
 
 def _missing(name: str) -> str:
@@ -43,7 +44,9 @@ class _Module(ModuleType):
             return importlib.import_module(full_name)
         for home in self._homes:
             if _offers(home, name):
-                return getattr(home, name)
+                found = getattr(home, name)
+                is_op = self.__name__ == "torch" and getattr(found, "__module__", "").startswith("minidl.ops.")
+                return with_out(found) if is_op and callable(found) else found
         raise AttributeError(_missing(full_name))
 
     def __setattr__(self, name: str, value: Any) -> None:

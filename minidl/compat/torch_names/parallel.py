@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 from minidl import cuda
+from minidl.compat.torch_names.absent import Refusing, refusing
 from minidl.data.worker import at_work
 from minidl.layers import Module
 from minidl.support.nesting import map_leaves
@@ -31,35 +32,20 @@ class DataParallel(Module):
         return self.module(*args, **kwargs)
 
 
-class Refusing:
-    """A module in which every name can be imported, and refuses when it is called."""
-
-    def __init__(self, name: str, **answers: Any) -> None:
-        vars(self).update(answers, _name=name)
-
-    def __getattr__(self, name: str) -> type:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        vars(self)[name] = _refusing(f"{self._name}.{name}")
-        return vars(self)[name]
+_ONE_PROCESS = (
+    "it runs a PyTorch script in one process, on one device. Turn off the script's distributed mode. docs/mpi.md in "
+    "minidl's manual shows how to train across processes."
+)
 
 
-def _refusing(name: str) -> type:
-    """A class, so that `isinstance(model, DistributedDataParallel)` has an answer."""
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"minidl has no {name}: it runs a PyTorch script in one process, on one device. Turn off the script's "
-            "distributed mode. docs/mpi.md in minidl's manual shows how to train across processes."
-        )
-
-    return type(name.rpartition(".")[2], (), {"__init__": refuse})
+def across_processes(module: str, **answers: Any) -> Refusing:
+    return Refusing(module, _ONE_PROCESS, **answers)
 
 
-distributed = Refusing(
+distributed = across_processes(
     "torch.distributed",
     is_available=lambda: False,
     is_initialized=lambda: False,
     ReduceOp=SimpleNamespace(SUM="sum", AVG="avg", MIN="min", MAX="max"),  # in the defaults of scripts' own functions
 )
-sampling = SimpleNamespace(DistributedSampler=_refusing("DistributedSampler"), get_worker_info=at_work.get)
+sampling = SimpleNamespace(DistributedSampler=refusing("DistributedSampler", _ONE_PROCESS), get_worker_info=at_work.get)

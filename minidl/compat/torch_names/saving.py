@@ -16,6 +16,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
@@ -58,6 +59,18 @@ def load(
 ) -> Any:
     """As `minidl.load`, but unknown objects are refused only if asked, since older scripts do not know that option."""
     return serialization.load(f, map_location, weights_only=bool(weights_only))
+
+
+def _save_file(tensors: Mapping[str, Tensor], filename: str, metadata: dict[str, str] | None = None) -> None:
+    import safetensors.numpy
+
+    arrays = {name: np.array(x.detach().cpu().numpy(), order="C") for name, x in tensors.items()}
+    replace_file(Path(filename), safetensors.numpy.save(arrays, metadata))
+
+
+safetensors_files = SimpleNamespace(
+    load_file=lambda filename, device="cpu": load(filename, device), save_file=_save_file
+)
 
 
 def _can_pickle(value: Any) -> bool:

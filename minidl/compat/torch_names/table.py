@@ -7,7 +7,19 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.random import manual_seed
-from minidl.compat.torch_names import amp, devices, parallel, saving, tensors, weight_norms
+from minidl.compat.torch_names import (
+    amp,
+    devices,
+    distributions,
+    jit,
+    parallel,
+    saving,
+    spellings,
+    tensors,
+    weight_norms,
+)
+from minidl.compat.torch_names.absent import NO_COMPILED_CODE, Refusing, lacking
+from minidl.layers.norm.batch import FrozenBatchNorm
 from minidl.optim.lr_scheduler import LRScheduler
 
 _VERSION = "+minidl"  # after the release whose names and behaviour minidl follows
@@ -19,6 +31,14 @@ _WEIGHT_NORMS = Names(
     remove_weight_norm=weight_norms.remove_norm,
     remove_spectral_norm=weight_norms.remove_norm,
 )
+_LAYERS = ["minidl.layers", lacking("Conv3d ConvTranspose1d ConvTranspose3d")]  # as in isinstance(x, nn.Conv3d)
+_FILES_OF_LAYERS = "activation container conv dropout linear loss module normalization pooling"
+_DATA_PARALLEL = Names(DataParallel=parallel.DataParallel)
+_FOR_SEVERAL_DEVICES = [
+    *(f"torch.nn.parallel{part}" for part in ("", "._functions", ".data_parallel", ".distributed", ".scatter_gather")),
+    *("torch.cuda.comm", "torch.distributed.nn", "torch.multiprocessing", "torch.nn.modules._functions"),
+]
+_CASTING = Names(custom_fwd=amp.custom_fwd, custom_bwd=jit.unchanged)
 
 HOMES: dict[str, list[Any]] = {
     "torch": [
@@ -28,6 +48,9 @@ HOMES: dict[str, list[Any]] = {
             GradScaler=amp.GradScaler,
             device=devices.device,
             dtype=np.dtype,
+            int8=np.dtype("int8"),
+            int16=np.dtype("int16"),
+            iinfo=np.iinfo,
             Generator=devices.Generator,
             initial_seed=devices.initial_seed,
             set_float32_matmul_precision=devices.hint,
@@ -35,34 +58,41 @@ HOMES: dict[str, list[Any]] = {
             bfloat16=tensors.bfloat16,
             Tensor=tensors.TorchTensor,
         ),
+        spellings.functions,
         _FILES,
         _RANDOM,
         tensors.types_on("cpu"),
         "minidl",
     ],
     "torch.accelerator": [devices.gpu],
-    "torch.amp": [Names(autocast=amp.autocast, GradScaler=amp.GradScaler)],
+    "torch.amp": [Names(autocast=amp.autocast, GradScaler=amp.GradScaler), _CASTING],
     "torch.autograd": [Names(Variable=tensors.Variable), "minidl.autograd"],
+    "torch.autograd.function": [Names(once_differentiable=spellings.once_differentiable), "minidl.autograd"],
     "torch.autograd.functional": ["minidl.autograd.functional"],
     "torch.backends": [],
     "torch.backends.cuda": [Names(matmul=Names(allow_tf32=False))],
     "torch.backends.cudnn": [devices.Cudnn()],
     "torch.backends.mps": [devices.absent],
+    "torch.compiler": [jit.compiler],
     "torch.cuda": [devices.gpu, tensors.types_on("cuda"), "minidl.cuda"],
-    "torch.cuda.amp": [Names(autocast=amp.cuda_autocast, GradScaler=amp.cuda_scaler)],
+    "torch.cuda.amp": [Names(autocast=amp.cuda_autocast, GradScaler=amp.cuda_scaler), _CASTING],
     "torch.distributed": [parallel.distributed],
+    "torch.distributions": [distributions],
+    **{f"torch.distributions.{name.lower()}": [distributions] for name in distributions.__all__},
+    "torch.fx": [jit.fx],
+    "torch.jit": [jit.jit],
+    "torch.jit.annotations": ["typing"],
     "torch.linalg": ["minidl.linalg"],
     "torch.mps": [devices.absent],
-    "torch.multiprocessing": [parallel.Refusing("torch.multiprocessing")],
-    "torch.nn": [Names(DataParallel=parallel.DataParallel), "minidl.layers"],
+    "torch.nn": [_DATA_PARALLEL, *_LAYERS],
     "torch.nn.functional": ["minidl.layers.functional"],
-    "torch.nn.init": ["minidl.layers.init"],
-    "torch.nn.modules": ["minidl.layers"],
+    "torch.nn.init": [Names(_calculate_fan_in_and_fan_out=spellings.fans), "minidl.layers.init"],
+    "torch.nn.modules": _LAYERS,
+    **{f"torch.nn.modules.{name}": _LAYERS for name in _FILES_OF_LAYERS.split()},
     "torch.nn.modules.batchnorm": ["minidl.layers", "minidl.layers.norm.batch"],
     "torch.nn.modules.instancenorm": ["minidl.layers", "minidl.layers.norm.instance"],
-    "torch.nn.modules.module": ["minidl.layers"],
-    "torch.nn.modules.normalization": ["minidl.layers"],
-    "torch.nn.parallel": [Names(DataParallel=parallel.DataParallel), parallel.Refusing("torch.nn.parallel")],
+    "torch.nn.modules.utils": [spellings.tuples],
+    **{name: [_DATA_PARALLEL, parallel.across_processes(name)] for name in _FOR_SEVERAL_DEVICES},
     "torch.nn.parameter": ["minidl.layers.parameter"],
     "torch.nn.utils": [_WEIGHT_NORMS, "minidl.layers.utils"],
     "torch.nn.utils.parametrizations": ["minidl.layers.utils.parametrizations"],
@@ -73,7 +103,7 @@ HOMES: dict[str, list[Any]] = {
     "torch.serialization": [_FILES, Names(add_safe_globals=devices.hint, safe_globals=nullcontext)],
     "torch.utils": [],
     "torch.utils.checkpoint": ["minidl.utils.checkpoint"],
-    "torch.utils.data": [parallel.sampling, "minidl.data"],
+    "torch.utils.data": [parallel.sampling, "minidl.data", lacking("IterableDataset")],
     "torch.utils.data.dataloader": ["minidl.data"],
     "torch.utils.data.dataset": ["minidl.data"],
     "torch.utils.data.distributed": [parallel.sampling],
@@ -82,14 +112,21 @@ HOMES: dict[str, list[Any]] = {
     "torch.version": [Names(cuda=None)],
     "torch.xpu": [devices.absent],
     "torchvision": [Names(__version__=f"0.28.0{_VERSION}")],
-    "torchvision.datasets": ["minidl.vision.datasets"],
+    "torchvision.datasets": ["minidl.vision.datasets", lacking("KMNIST QMNIST ImageNet INaturalist Places365 SVHN")],
+    "torchvision.ops": [Names(FrozenBatchNorm2d=FrozenBatchNorm)],
+    "torchvision.ops.misc": [Names(FrozenBatchNorm2d=FrozenBatchNorm)],
     "torchvision.transforms": ["minidl.vision.transforms"],
     "torchvision.transforms.functional": ["minidl.vision.transforms.functional"],
     "torchvision.transforms.v2": ["minidl.vision.transforms"],
     "torchvision.transforms.v2.functional": ["minidl.vision.transforms.functional"],
     "torchvision.utils": ["minidl.vision.utils"],
+    "safetensors.torch": [saving.safetensors_files],  # the real one calls PyTorch's C code
     # These are often imported and then not used.
-    "torch.onnx": [],
+    "torch.hub": [Refusing("torch.hub")],
+    "torch.nn.utils.fusion": [Refusing("torch.nn.utils.fusion")],
+    "torch.onnx": [Names(is_in_onnx_export=jit.never)],
+    "torch.utils.cpp_extension": [Refusing("torch.utils.cpp_extension", NO_COMPILED_CODE)],
     "torch.utils.model_zoo": [],
     "torchvision.models": [],
+    "torchvision.models.feature_extraction": [Refusing("torchvision.models.feature_extraction")],
 }

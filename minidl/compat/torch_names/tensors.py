@@ -77,7 +77,7 @@ def _made(data: tuple[Any, ...], dtype: np.dtype, device: str) -> Tensor:
     return zeros(*data or (0,), dtype=dtype, device=device)
 
 
-class _TensorType(type):
+class TensorType(type):
     """Such as `torch.cuda.LongTensor`: a dtype and a device in one. Call it with values, or with sizes for zeros."""
 
     dtype: np.dtype
@@ -92,15 +92,4 @@ class _TensorType(type):
 
 def types_on(device: str) -> SimpleNamespace:
     kinds = {f"{name}Tensor": {"dtype": np.dtype(code), "device": device} for name, code in _DTYPES.items()}
-    return SimpleNamespace(**{name: _TensorType(name, (), members) for name, members in kinds.items()})
-
-
-def extend_tensor() -> None:
-    """Give Tensor the few spellings that only scripts use."""
-    convert = Tensor.type
-
-    def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
-        return self.to(dtype.device, dtype.dtype) if isinstance(dtype, _TensorType) else convert(self, dtype)
-
-    for name, value in {"type": type_, "is_xpu": False, "is_mps": False, "is_sparse": False}.items():
-        setattr(Tensor, name, value)
+    return SimpleNamespace(**{name: TensorType(name, (), members) for name, members in kinds.items()})

@@ -11,7 +11,8 @@ import numpy as np
 
 from minidl.lab.borrowing import kept_random_state
 from minidl.lab.checks import compiled, derivatives, inputs, properties, state
-from minidl.lab.checks.specimen import MODES, Finding, Result, Specimen, describe, output
+from minidl.lab.checks.specimen import MODES, Finding, Result, Specimen, describe, output, train_on
+from minidl.layers.norm.foreign import TRIES
 from minidl.layers.norm.registry import NormChoice
 from minidl.support.specs import as_name
 from minidl.tensor.modes import enable_grad
@@ -98,14 +99,23 @@ def check_norm(norm: NormChoice, shape: Sequence[int] | None = None, *, feature_
                     Finding(specimen.shape, "takes this input", "FAULT" if all(refusals) else "note", refusal)
                 )
             else:
+                findings += _reading(specimen)
                 findings += [Finding(specimen.shape, name, *_run(check, specimen)) for name, check in _CHECKS.items()]
-        if shapes is _SHAPES and not refusals[1]:  # a token counts as a sample, so the other checks have been made
-            tokens, names = (
-                Specimen(norm, _TOKENS, -1),
-                [name for name in _CHECKS if name.startswith("other positions")],
-            )
-            findings += [Finding(_TOKENS, name, *_run(_CHECKS[name], tokens)) for name in names]
+        if shapes is _SHAPES and not refusals[1]:
+            findings += _on_tokens(Specimen(norm, _TOKENS, -1))
     return NormCheck(norm, findings)
+
+
+def _reading(specimen: Specimen) -> list[Finding]:
+    reading = vars(specimen.new()).get("_reading")
+    return [Finding(specimen.shape, "built as", "property", reading)] if reading else []
+
+
+def _on_tokens(tokens: Specimen) -> list[Finding]:
+    if refusal := _refusal(tokens):
+        return [Finding(_TOKENS, "takes this input", "note", refusal)]
+    names = [name for name in _CHECKS if name.startswith("other positions")]
+    return _reading(tokens) + [Finding(_TOKENS, name, *_run(_CHECKS[name], tokens)) for name in names]
 
 
 def _require_buildable(specimens: list[Specimen]) -> None:
@@ -122,7 +132,7 @@ def _require_buildable(specimens: list[Specimen]) -> None:
 
 def _refusal(specimen: Specimen) -> str | None:
     try:
-        shape = output(specimen.new(), specimen.batch(), training=True).shape
+        shape = output(train_on(specimen.new(), map(specimen.batch, range(TRIES))), specimen.batch(), True).shape
     except Exception as error:
         return f"no ({describe(error)})"
     return None if shape == specimen.shape else f"no (the output has shape {shape})"

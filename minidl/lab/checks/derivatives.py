@@ -87,9 +87,12 @@ def _compare(
             direction *= size
         estimates = []
         for step in _STEPS:
-            coarse, fine = (_slope(norm, function, variable, direction, h) for h in (step, step / 2))
+            (coarse, wide), (fine, near) = (_sides(norm, function, variable, direction, h) for h in (step, step / 2))
+            # Right on a kink, both slopes are equally wrong. The middles show it, as they bend away linearly.
+            bend = (wide - 4 * near + 3 * values(y).astype(np.float64)) / step
             scale = np.linalg.norm(fine) + floor
-            estimates.append((np.nan_to_num(np.linalg.norm(coarse - fine) / scale, nan=np.inf), scale, fine))
+            doubt = max(np.linalg.norm(coarse - fine), np.linalg.norm(bend) / 2)
+            estimates.append((np.nan_to_num(doubt / scale, nan=np.inf), scale, fine))
             if estimates[-1][0] < _TOLERANCE and fine.any():
                 break
         # A step that rounding swallows whole gives a slope of zero, with no uncertainty at all.
@@ -109,14 +112,14 @@ def _gradients(y: Tensor, weight: np.ndarray, variables: list[Tensor]) -> list[n
     return [np.zeros(v.shape) if g is None else values(g) for v, g in zip(variables, found, strict=True)]
 
 
-def _slope(
+def _sides(
     norm: Module, function: Callable[[], Tensor], variable: Tensor, direction: np.ndarray, step: float
-) -> np.ndarray:
-    """(f(v + step * direction) - f(v - step * direction)) / (2 step)"""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slope between f(v - step * direction) and f(v + step * direction), and their middle."""
     sides, start = [], variable.array
     for sign in (1, -1):
         with borrowed(norm):
             variable.array = np.asarray(start + sign * step * direction, start.dtype)
             sides.append(values(function()).astype(np.float64))
         variable.array = start
-    return (sides[0] - sides[1]) / (2 * step)
+    return (sides[0] - sides[1]) / (2 * step), (sides[0] + sides[1]) / 2

@@ -12,6 +12,7 @@ from minidl.backend.random import manual_seed
 from minidl.lab.borrowing import borrowed
 from minidl.layers import Module, make_norm
 from minidl.ops.creation import tensor
+from minidl.support.loading import place_of
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import float32, float64
 from minidl.tensor.modes import no_grad
@@ -85,7 +86,10 @@ def train_on(norm: Module, batches: Iterable[np.ndarray]) -> Module:
 def output(norm: Module, batch: np.ndarray, training: bool) -> np.ndarray:
     """What the norm makes of `batch`. Its state and its random draws stay as they were."""
     with borrowed(norm), no_grad():
-        return values(norm.train(training)(tensor(batch)))
+        y = norm.train(training)(tensor(batch))
+    if not isinstance(y, Tensor):
+        raise TypeError(f"a norm must return one tensor, but this returns a {type(y).__name__}. Wrap it in a subclass.")
+    return values(y)
 
 
 def values(x: Tensor) -> np.ndarray:
@@ -101,4 +105,4 @@ def difference(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}{place_of(error)}: {error}"

@@ -1,12 +1,12 @@
 """The normalization layers, one family a file. `minidl.layers` offers all that is listed here."""
 
-from minidl.layers.norm.batch import BatchNorm1d, BatchNorm2d, FrozenBatchNorm, PerActivationBatchNorm
+from minidl.layers.norm.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d, FrozenBatchNorm, PerActivationBatchNorm
 from minidl.layers.norm.dynamic_tanh import DynamicErf, DynamicTanh
 from minidl.layers.norm.evonorm import EvoNormB0, EvoNormS0
 from minidl.layers.norm.filter_response import FilterResponseNorm
 from minidl.layers.norm.ghost import GhostBatchNorm
 from minidl.layers.norm.group import GroupNorm
-from minidl.layers.norm.instance import InstanceNorm1d, InstanceNorm2d
+from minidl.layers.norm.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from minidl.layers.norm.layer import LayerNorm, RMSNorm
 from minidl.layers.norm.local_response import LocalResponseNorm
 from minidl.layers.norm.precise import recalibrate_statistics
@@ -21,6 +21,7 @@ from minidl.layers.norm.whiten import DecorrelatedBatchNorm
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "BatchRenorm",
     "DecorrelatedBatchNorm",
     "DynamicErf",
@@ -33,6 +34,7 @@ __all__ = [
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "LocalResponseNorm",
     "PerActivationBatchNorm",

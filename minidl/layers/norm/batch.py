@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from minidl.layers.module import placeable
-from minidl.layers.norm.base import Norm, batch_axes, check_channels, check_last_axes, checked_eps, per_channel
+from minidl.layers.norm.base import (
+    Norm,
+    batch_axes,
+    check_channels,
+    check_last_axes,
+    check_precision,
+    checked_eps,
+    per_channel,
+)
 from minidl.layers.norm.running import RunningNorm, read_running, update_running
 from minidl.ops.creation import ones, zeros
 from minidl.ops.normalization import apply_statistics, normalize_over
@@ -125,6 +133,12 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
+class BatchNorm3d(_BatchNorm):
+    """Normalizes each channel of (N, C, D, H, W) over all other axes. `F.batch_norm` has the formula."""
+
+    _ranks = (5,)
+
+
 class PerActivationBatchNorm(RunningNorm):
     """Normalizes each element of (N, *shape) over N alone. Parameters and running statistics have `shape`."""
 
@@ -143,13 +157,14 @@ class PerActivationBatchNorm(RunningNorm):
     def forward(self, x: Tensor) -> Tensor:
         check_last_axes("PerActivationBatchNorm", x, self.shape)
         check_channels("PerActivationBatchNorm", x, self.shape[0], ranks=(1 + len(self.shape),))
-        rows = x.flatten(1)  # every activation is a channel of its own
+        check_precision(x, self.weight, self.running_var)
         if self._uses_input_statistics():
-            y, mean, var, count = _with_batch_statistics(rows, self.weight, self.bias, self.eps)
+            count = batch_count(x.flatten(1))
+            y, mean, var = normalize_over(x, self.weight, self.bias, axes=(0,), eps=self.eps)
             self._track(mean, var, count)
-        else:
-            y = with_statistics(rows, self.running_mean, self.running_var, self.weight, self.bias, self.eps)
-        return y.view(x.shape)
+            return y
+        mean, var = (each.clone() for each in (self.running_mean, self.running_var))  # type: ignore[union-attr]
+        return apply_statistics(x, mean, var, self.weight, self.bias, eps=self.eps)
 
 
 class FrozenBatchNorm(Norm):

@@ -79,3 +79,9 @@ class InstanceNorm2d(_InstanceNorm):
     """Normalizes each channel of each sample of (N, C, H, W) over H and W. `F.instance_norm` has the formula."""
 
     _ranks = (4,)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalizes each channel of each sample of (N, C, D, H, W) over D, H and W. `F.instance_norm` has the formula."""
+
+    _ranks = (5,)

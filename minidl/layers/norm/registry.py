@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 from minidl.layers.linear import Identity
@@ -11,7 +12,7 @@ from minidl.layers.norm.batch import BatchNorm1d, BatchNorm2d, PerActivationBatc
 from minidl.layers.norm.dynamic_tanh import DynamicErf, DynamicTanh
 from minidl.layers.norm.evonorm import EvoNormB0, EvoNormS0
 from minidl.layers.norm.filter_response import FilterResponseNorm
-from minidl.layers.norm.foreign import build_for
+from minidl.layers.norm.foreign import build_own
 from minidl.layers.norm.ghost import GhostBatchNorm
 from minidl.layers.norm.group import GroupNorm, GroupRMSNorm
 from minidl.layers.norm.instance import InstanceNorm1d, InstanceNorm2d
@@ -22,6 +23,7 @@ from minidl.layers.norm.switchable import SwitchableNorm
 from minidl.layers.norm.sync import SyncBatchNorm
 from minidl.layers.norm.tokens import put_features_last
 from minidl.layers.norm.whiten import DecorrelatedBatchNorm
+from minidl.support import loading
 from minidl.support.specs import as_name, build, own_builder, parse_spec
 from minidl.tensor.arguments import shape_of
 
@@ -58,12 +60,12 @@ def norm_names() -> list[str]:
 def make_norm(name: NormChoice, shape: int | Sequence[int], *, feature_axis: int = 1, **options: Any) -> Module:
     """A new norm layer for samples of `shape`, which is (C,), (C, L) or (C, H, W).
 
-    `name` is one of `norm_names()` or "file.py:MyNorm". Options may follow it, as in "group:groups=8,eps=1e-3";
-    those passed as keywords win. It may also be a class, or an instance to copy. A class whose first argument is
-    called `dim`, `num_features` or the like gets C in place of the shape.
+    `name` is one of `norm_names()`, "file.py:MyNorm" or "package.module:MyNorm". Options may follow it, as in
+    "group:groups=8,eps=1e-3"; those passed as keywords win. It may also be a class, or an instance to copy. A class
+    with an argument called `dim`, `num_features` or the like gets C in place of the shape.
 
-    With `feature_axis=-1` the input is tokens (N, T, D) or heads (N, H, T, D), and only D matters in `shape`. The norm
-    is built for (D,), and each token counts as a sample.
+    With `feature_axis=-1` the input is tokens (N, T, D) or heads (N, H, T, D), and only D matters in `shape`. A
+    built-in norm takes each token as a sample. One of your own gets the tensor whole.
     """
     sample = shape_of([shape])
     if not 1 <= len(sample) <= 3 or min(sample) < 1:
@@ -75,20 +77,29 @@ def build_norm(choice: NormChoice, shape: SampleShape, options: dict[str, Any], 
     if feature_axis not in (1, -1):
         raise ValueError(f"feature_axis must be 1, for (N, C, ...), or -1, for (N, ..., D); got {feature_axis!r}")
     shape = shape if feature_axis == 1 else shape[-1:]
-    _, name, written_options = parse_spec(text := as_name(choice))
-    builder = norm_builder(text)
+    source, name, written_options = parse_spec(text := as_name(choice))
+    builder, options = norm_builder(text), written_options | options
+    is_built_in = name in _built_in and builder is _builders[name]
     try:
-        norm = build_for(builder, shape, **written_options | options)
+        if is_built_in:
+            norm = build(builder, shape, **options)
+        else:
+            with loading.surroundings() if source else nullcontext():
+                norm = build_own(builder, shape, feature_axis, **options)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"cannot build the norm {name!r} for samples of shape {shape}: {error}") from error
+        place = loading.place_of(error) if source else ""
+        raise kind(f"cannot build the norm {name!r} for samples of shape {shape}{place}: {error}") from error
     if not isinstance(norm, Module):
         raise TypeError(
-            f"the norm {name!r} must be an nn.Module, but is a {type(norm).__name__}. Does it use minidl's nn?"
+            f"the norm {name!r} must be an nn.Module of minidl, but is a {type(norm).__name__}. Name PyTorch code as "
+            "file.py:Name, or call minidl.as_torch() before you import it."
         )
     vars(norm)["_sample_shape"] = shape  # marks the layer as a norm for `replace_norms`
     if feature_axis == -1:
-        put_features_last(norm, shape[0])
+        vars(norm)["_feature_axis"] = -1
+        if is_built_in:
+            put_features_last(norm, shape[0])
     return norm
 
 

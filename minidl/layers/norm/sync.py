@@ -3,9 +3,11 @@
 import copy
 from typing import Any, Self
 
+from minidl.layers.module import Module
 from minidl.layers.norm.base import check_channels, per_channel
 from minidl.layers.norm.batch import _BatchNorm
 from minidl.layers.norm.running import update_running
+from minidl.layers.norm.tokens import Rearranged
 from minidl.ops.distributed import Communicator, all_reduce
 from minidl.ops.normalization import apply_statistics
 from minidl.ops.shapes import stack
@@ -20,6 +22,19 @@ class SyncBatchNorm(_BatchNorm):
     """
 
     comm: Communicator = None
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Module, process_group: None = None) -> Module:
+        """`module`, with one of these in place of each batch norm. They take over its tensors and settings."""
+        if isinstance(module, _BatchNorm) and type(module).__module__ == _BatchNorm.__module__:
+            twin = cls.__new__(cls)
+            vars(twin).update(vars(module))
+            if isinstance(way := vars(twin).get("forward"), Rearranged):
+                vars(twin)["forward"] = Rearranged(twin, way.features, way.axis, way.own_axis, way.rank)
+            return twin
+        for name, child in list(module._modules.items()):  # type: ignore[attr-defined]
+            setattr(module, name, cls.convert_sync_batchnorm(child))
+        return module
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.comm)] = self.comm  # a communicator cannot be copied, and the copy talks to the same ranks

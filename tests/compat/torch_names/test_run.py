@@ -95,7 +95,7 @@ def test_a_scripts_exit_status_is_passed_on(run):
         ("import torch; torch.fft", "no torch.fft.*docs/pytorch.md"),
         ("import torch; torch.onnx.export", "no torch.onnx.export.*docs/pytorch.md"),
         ("import torch; torch.data", "no torch.data"),
-        ("import torch.jit", "no torch.jit.*docs/pytorch.md"),
+        ("import torch.sparse", "no torch.sparse.*docs/pytorch.md"),
         ("from torch.nn import LSTM", "no torch.nn.LSTM.*docs/pytorch.md"),
         ("from torchvision import models; models.vgg16()", "no torchvision.models.vgg16.*docs/pytorch.md"),
         ("import torch; torch.ones(1).to_sparse()", "to_sparse.*docs/pytorch.md"),
