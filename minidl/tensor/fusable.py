@@ -13,6 +13,7 @@ from minidl.backend import seam
 from minidl.tensor.backward import gradients, seed
 from minidl.tensor.core import Node, Tensor, wrap
 from minidl.tensor.modes import OpSettings, grad_mode, switched, watchers
+from minidl.tensor.places import Place, without_gaps
 from minidl.tensor.primitive import Kind, Op, Rule, apply, arrays_of
 from minidl.tensor.storage import Loan
 
@@ -54,22 +55,24 @@ class Fusable(Op):
         values, backward = kernel(*arrays, **own)
         outputs = list(map(wrap, values if self.output_count > 1 else [values]))
         outputs[0]._place = self.place(inputs, settings, outputs[0]._array.shape)
-        return [*outputs, (backward, loan, [(x._storage, x._storage.version) for x in inputs], loan.storages.copy())]
+        states = [(x._storage, x._storage.version, x._place) for x in inputs]
+        return [*outputs, (backward, loan, states, loan.storages.copy())]
 
     def save(self, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> Any:
         return settings, *outputs[-1]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        settings, kernel_backward, loan, versions, lenders = node.saved
+        settings, kernel_backward, loan, states, lenders = node.saved
         if grad_mode.get() or loan.storages != lenders:
 
             def plain(inputs: list[Tensor]) -> Tensor:
                 y = self.run_plainly(inputs, settings)[0]
-                for x, (storage, version) in zip(inputs, versions, strict=True):
+                for x, (storage, version, _) in zip(inputs, states, strict=True):
                     x._storage.version += storage.version != version  # so that a rule that needs it refuses
                 return y
 
-            return differentiate_again(plain, [borrowed(loan, i, source) for i, source in enumerate(node.inputs)], dy)
+            inputs = [borrowed(loan, i, source, states[i][2]) for i, source in enumerate(node.inputs)]
+            return differentiate_again(plain, inputs, dy)
         arrays = kernel_backward(dy._array, [bool(each) for each in self.arguments(wanted, settings)[0]])
         arrays = [array for array, is_given in zip(arrays, settings["given"], strict=True) if is_given]
         return [as_gradient(a, source) if w else None for a, source, w in zip(arrays, node.inputs, wanted, strict=True)]
@@ -93,10 +96,11 @@ def differentiate_again(
         return gradients([seed(plain(own), dy)], own, retain_graph=True, create_graph=is_recorded)
 
 
-def borrowed(loan: Loan, i: int, node: Node | None) -> Tensor:
-    """One of the arrays of a loan, as the tensor that had this node."""
+def borrowed(loan: Loan, i: int, node: Node | None, place: Place | None) -> Tensor:
+    """One of the arrays of a loan, as the tensor that had this node and place."""
     x = wrap(loan.arrays[i])
-    x._node, x._storage = node, loan.storages[i] or x._storage
+    x._node, x._place = node, place if loan.storages[i] else without_gaps(place)
+    x._storage = loan.storages[i] or x._storage
     return x
 
 

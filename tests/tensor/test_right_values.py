@@ -91,3 +91,13 @@ def test_a_kernel_refuses_the_later_write_that_the_plain_ops_refuse():
     weight.data.zero_()
     with pytest.raises(RuntimeError, match="changed in place"):
         y.backward()
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, minidl.compile])
+def test_a_second_derivative_leaves_a_transposed_result_as_it_is(wrap):
+    values = np.random.default_rng(0).normal(size=(90, 70)).astype(np.float32)
+    x = minidl.tensor(values, requires_grad=True)
+    y = wrap(lambda x: x.T.tanh().exp())(x)
+    (slope,) = minidl.autograd.grad(minidl.nn.functional.layer_norm(y, 90).sin().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    np.testing.assert_allclose(y.detach().numpy(), np.exp(np.tanh(values.T)), rtol=1e-5)

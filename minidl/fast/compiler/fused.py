@@ -126,7 +126,7 @@ class _Backward(Op):
         fused, nodes = self.fused, dict(zip(self.sources, node.inputs, strict=True))
         calls = leading_to([self.slot], fused.trace.calls, fused.named - {self.slot})
         given = {i for call in calls for i in call.inputs} - {i for call in calls for i in call.outputs}
-        values = {i: borrowed(loan, fused.held[i], nodes.get(i)) for i in given}
+        values = {i: borrowed(loan, fused.held[i], nodes.get(i), fused.trace.slots[i].place) for i in given}
 
         def plain(sources: list[Tensor]) -> Tensor:
             own = values | dict(zip(self.sources, sources, strict=True))
