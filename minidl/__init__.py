@@ -11,11 +11,12 @@ from numpy import finfo
 import minidl.tensor.methods as _methods  # first, because everything else uses Tensor's methods
 
 # isort: split
-from minidl import autograd, cuda, layers, linalg, optim
+from minidl import autograd, cuda, func, layers, linalg, optim
 from minidl import layers as nn
 from minidl.backend.device import Device as device
 from minidl.backend.random import Generator, manual_seed
 from minidl.backend.threads import get_num_threads, set_num_threads
+from minidl.func import vmap
 from minidl.ops.composites import (
     addcdiv,
     addcmul,

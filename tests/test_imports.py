@@ -17,6 +17,7 @@ CORE = [
     {"autograd", "linalg", "cuda"},
     {"layers", "optim"},
     {"serialization", "speed"},
+    {"func"},
 ]
 TOOLS = [{"data", "explain", "onnx"}, {"training", "utils", "vision"}, {"compat"}, {"lab"}, {"cli"}]
 LEVELS = [*CORE, {"fast"}, *TOOLS, {"__init__", "__main__"}]

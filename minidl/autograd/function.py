@@ -63,10 +63,13 @@ class _FunctionOp(Op):
     def __init__(self, function: type[Function]) -> None:
         self.function, self.name, self.kind = function, function.__name__, function._kind
 
+    def arguments(self, inputs: Sequence[Tensor], settings: OpSettings) -> tuple[Any, ...]:
+        others, tensors = settings["others"], iter(inputs)
+        return tuple(others[i] if i in others else next(tensors) for i in range(len(inputs) + len(others)))
+
     def run(self, inputs: Sequence[Tensor], settings: OpSettings) -> list[Any]:
         """The value for the tape, what `forward` returned, and the `_Call` if it is to be recorded."""
-        function, others, tensors = self.function, settings["others"], iter(inputs)
-        args = tuple(others[i] if i in others else next(tensors) for i in range(len(inputs) + len(others)))
+        function, args = self.function, self.arguments(inputs, settings)
         ctx = Context(tuple(isinstance(x, Tensor) and x.requires_grad for x in args))
         versions = [(x, x._storage.version) for x in inputs if x.requires_grad]
         is_recorded = grad_mode.get() and bool(versions)
@@ -91,6 +94,8 @@ class _FunctionOp(Op):
         return outputs[2]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        if dy._is_mapped:  # a user's code need not know of vmap
+            return dy.level.loop(lambda one: self.backward(node, one, wanted), [dy])  # type: ignore[attr-defined]
         return node.saved.backward(node, dy)
 
     def rules_for(self, wanted: Sequence[bool]) -> list[Rule]:

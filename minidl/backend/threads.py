@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 _chosen: int | None = None
+_rivals = 1
 
 # Held while code is imported on first use, planned or compiled. A fork waits for it, since the child would inherit that
 # work half done, and not the thread that does it.
@@ -28,6 +29,16 @@ def set_num_threads(count: int) -> None:
 def get_num_threads() -> int:
     """The count from `set_num_threads`, else OMP_NUM_THREADS, else the CPUs that this process may use."""
     return _chosen or _default_count()
+
+
+def share_cores(processes: int) -> None:
+    """Run on this process's share of the threads. Work is cut up as for all of them, so no result changes."""
+    global _rivals
+    _rivals = processes
+
+
+def running_threads() -> int:
+    return max(1, get_num_threads() // _rivals)
 
 
 @functools.cache

@@ -8,7 +8,9 @@ run. Under mpiexec, the runs are spread over the ranks.
 import argparse
 from pathlib import Path
 
-from minidl.cli.options import add_settings, given_settings
+from minidl.cli.options import add_settings, add_shifts, given_settings
+from minidl.explain.table import aligned
+from minidl.lab import shifts
 from minidl.lab.sweep import DEFAULT_NORMS, SWEPT, compare
 from minidl.training import Settings
 from minidl.training.parallel import is_first, world
@@ -33,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--lrs", type=float, nargs="+", action="extend", metavar="LR", help="peak learning rates (default: train's)"
     )
     group.add_argument(
+        "--scale-lr", type=int, metavar="N", help="the rates are for batch size N, and scale in proportion to it"
+    )
+    group.add_argument(
         "--seeds", type=int, nargs="+", default=[3], metavar="N", help="how many, or a list of two or more (default: 3)"
     )
     group.add_argument(
@@ -42,14 +47,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--probes", type=int, default=0, metavar="N", help="probe each run N times as it trains")
     group.add_argument("--keep-weights", action="store_true", help="save each run's last weights")
     group.add_argument("--out", default="comparison", metavar="DIR", help="where to write (default: comparison)")
+    group.add_argument("--jobs", type=int, default=1, metavar="N", help="share the runs and cores among N processes")
+    add_shifts(parser)
     add_settings(parser, without=SWEPT)
 
 
 def run(args: argparse.Namespace) -> int:
     comm = world()
-    names = "models", "batch_sizes", "lrs", "validation", "baseline", "probes", "keep_weights"
-    sweep = {name: getattr(args, name) for name in names}
+    names = "models batch_sizes lrs scale_lr validation baseline probes corruptions adapt keep_weights jobs"
+    sweep = {name: getattr(args, name) for name in names.split()}
     sweep["seeds"] = args.seeds if len(args.seeds) > 1 else args.seeds[0]
     comparison = compare(args.norms or DEFAULT_NORMS, **sweep, out=args.out, comm=comm, **given_settings(args))
-    print(f"{comparison}\n\nThe report is {Path(args.out, 'report.html')}")
+    shifted = "".join(f"{line}\n" for line in aligned(rows)) + "\n" if (rows := shifts.table(comparison)) else ""
+    print(f"{comparison}\n\n{shifted}The report is {Path(args.out, 'report.html')}")
     return int(is_first(comm) and all(run.status == "failed" for run in comparison.runs))

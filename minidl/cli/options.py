@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
+from minidl.data.corruptions import CORRUPTIONS
+from minidl.lab.adaptation import WAYS
 from minidl.training.models import MODELS
 from minidl.training.settings import CHOICES, Settings
 
@@ -64,6 +66,18 @@ def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ())
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of `Settings` that the user typed, and no others."""
     return {field.name: getattr(args, field.name) for field in fields(Settings) if hasattr(args, field.name)}
+
+
+def add_shifts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("shifted test data")
+    group.add_argument(
+        "--corruptions",
+        nargs="+",
+        action="extend",
+        metavar="NAME[:SEVERITY]",
+        help=f"{', '.join(CORRUPTIONS)}, or a folder of CIFAR-10-C or MNIST-C; at severity 1 to 5 (default: all five)",
+    )
+    group.add_argument("--adapt", nargs="+", action="extend", choices=WAYS, help="how the norms adapt (default: none)")
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

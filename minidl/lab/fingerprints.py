@@ -15,6 +15,7 @@ import numpy as np
 
 import minidl
 from minidl.data import ImageData
+from minidl.lab.adaptation import ShiftedTests
 from minidl.layers.norm.registry import norm_builder
 from minidl.support.specs import Given, parse_spec
 from minidl.training import Settings
@@ -51,8 +52,13 @@ def files_digest(settings: Settings) -> str | None:
     return _digest([_library_digest(), *digests])
 
 
-def run_key(settings: Settings, data: str, files: str | None, probes: int) -> str:
-    return _digest([asdict(settings), data, files, probes])[:20]
+def shifts_digest(tests: ShiftedTests) -> str:
+    files = {file: _file_digest(file) for file in {file for each in tests.corruptions for file in each.files or ()}}
+    return _digest([tests.ways, *([*each[:2], *map(files.get, each.files or ())] for each in tests.corruptions)])
+
+
+def run_key(settings: Settings, *digests: object) -> str:
+    return _digest([asdict(settings), *digests])[:20]
 
 
 def _users_files(start: ModuleType) -> set[Path]:

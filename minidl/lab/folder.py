@@ -3,27 +3,28 @@
 sweep.json       the format version, the command, the shared settings, and the keys of its runs
 runs/KEY.json    one run; those of earlier sweeps stay, in case they are asked for again
 weights/KEY.safetensors, if they are asked for
-results.csv, table.md, table.tex, report.html, figures/
+results.csv, shifts.csv, table.md, table.tex, report.html, figures/
 """
 
-import io
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from minidl.lab import report, tables
+from minidl.lab import report, shifts, tables
+from minidl.lab.adaptation import Shift
 from minidl.lab.results import Comparison
 from minidl.lab.runs import Probe, Run
 from minidl.serialization import check_format, save
 from minidl.support.system import remove_drafts, remove_file, replace_file, unless_held
 from minidl.training import Epoch
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _TABLES = {"results.csv": tables.as_csv, "table.md": tables.as_markdown, "table.tex": tables.as_latex}
 _FIGURES = [f"figures/{name}.{kind}" for name in report.FIGURES for kind in ("pdf", "svg")]
 # The files that are ours to replace, by the format of the folder. Any other file of such a name is the user's.
-_WRITTEN = {None: [], 1: ["results.csv", "report.html"], 2: [*_TABLES, "report.html", *_FIGURES]}
+_WRITTEN = {None: [], 1: ["results.csv", "report.html"], 3: [*_TABLES, "shifts.csv", "report.html", *_FIGURES]}
+_WRITTEN[2] = [name for name in _WRITTEN[3] if "shifts" not in name]
 
 
 class SweepFolder:
@@ -55,6 +56,7 @@ class SweepFolder:
             stored = json.loads((self.path / "runs" / f"{key}.json").read_bytes())
             stored["history"] = [Epoch(**epoch) for epoch in stored["history"]]
             stored["probes"] = [Probe(*probe) for probe in stored.get("probes", [])]
+            stored["shifts"] = [Shift(*shift) for shift in stored.get("shifts", [])]
             return Run(**{"model": model} | stored)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
@@ -73,11 +75,12 @@ class SweepFolder:
         for name, render in _TABLES.items():
             with unless_held(self.path / name):
                 _write(self.path / name, render(comparison))
-        pictures = {}
-        for name, figure in report.figures(comparison):
-            for kind, date in (("pdf", "CreationDate"), ("svg", "Date")):
-                figure.savefig(picture := io.BytesIO(), format=kind, metadata={date: None})
-                pictures[f"figures/{name}.{kind}"] = picture.getvalue()
+        with unless_held(path := self.path / "shifts.csv"):
+            if rows := shifts.records(comparison):
+                _write(path, tables.rows_as_csv(shifts.COLUMNS, rows))
+            else:  # an earlier sweep's
+                remove_file(path)
+        pictures = report.pictures(comparison)
         with unless_held(self.path / "report.html"):
             _write(self.path / "report.html", report.as_html(comparison, pictures))
         (self.path / "figures").mkdir(exist_ok=True)
@@ -95,7 +98,8 @@ def load_comparison(folder: str | os.PathLike[str]) -> Comparison:
     manifest = stored.read_manifest()
     settings = manifest["settings"]
     runs = [run for key in manifest["runs"] if (run := stored.read_run(key, settings["model"]))]
-    return Comparison(runs, settings, manifest["command"], manifest.get("validation", 0.0), manifest.get("baseline"))
+    options = {name: manifest[name] for name in ("validation", "baseline", "scale_lr") if name in manifest}
+    return Comparison(runs, settings, manifest["command"], **options)
 
 
 def _write(path: Path, text: str) -> None:

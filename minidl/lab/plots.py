@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minidl.data.corruptions import SEVERITIES
 from minidl.lab.results import Comparison, gathered
 from minidl.lab.runs import Group, Run
+from minidl.lab.shifts import Series, all_series
 from minidl.support.system import readable
 
 if TYPE_CHECKING:
@@ -19,8 +22,9 @@ if TYPE_CHECKING:
 
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444"  # Okabe and Ito's
 _MARKERS = "osD^vP"
-_COLUMNS, _WIDTH, _NAME_WIDTH, _MOST_MARKERS = 3, 9.5, 32, 30
+_COLUMNS, _WIDTH, _PHONE_WIDTH, _NAME_WIDTH, _MOST_MARKERS = 3, 9.5, 3.8, 32, 30
 _AXIS_NAMES = {"batch_size": "batch size", "lr": "learning rate"}
+for_phones = ContextVar("for_phones", default=False)  # then a figure is one narrow column of panels
 Curve = Callable[[Run], tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]]
 
 
@@ -43,8 +47,9 @@ def by_seed(comparison: Comparison, quantity: str, label: str, factor: float, *,
 
 
 def differences(comparison: Comparison) -> Figure:
-    """Each norm's paired difference from the baseline, with its interval."""
-    figure, panels = _rows_of_norms(comparison, "test accuracy less the baseline's, points")
+    """Each norm's paired difference from the baseline or the leader, with its interval."""
+    reference = "baseline" if comparison.baseline else "leader"
+    figure, panels = _rows_of_norms(comparison, f"accuracy less the {reference}'s, points")
     for axes, found in zip(panels, comparison.differences().values(), strict=True):
         axes.axvline(0, color="grey", linewidth=0.8)
         for norm, each in found.items():
@@ -55,7 +60,7 @@ def differences(comparison: Comparison) -> Figure:
 
 def _rows_of_norms(comparison: Comparison, label: str) -> tuple[Figure, list[Any]]:
     norms = comparison.norms
-    figure, panels = _panels(list(comparison.contests()), 1.1 + 0.32 * len(norms), sharey=True)
+    figure, panels = _panels(list(comparison.contests()), 1.1 + 0.32 * len(norms), sharex=True)
     for axes in panels:
         axes.set_yticks(range(len(norms)), _short_names(norms), parse_math=False)
         axes.set(xlabel=label, ylim=(len(norms) - 0.5, -0.5))
@@ -65,7 +70,7 @@ def _rows_of_norms(comparison: Comparison, label: str) -> tuple[Figure, list[Any
 def curves(comparison: Comparison, curve: Curve, xlabel: str, ylabel: str, *, log: bool = False) -> Figure:
     """A faint line for each seed, and the mean of those that finished."""
     contests = comparison.contests()
-    figure, panels = _panels(list(contests), 3.0, sharey=True)
+    figure, panels = _panels(list(contests), 3.0)
     for axes, groups in zip(panels, contests.values(), strict=True):
         for group in groups:
             style, lines = _style(comparison, group.norm), [curve(run) for run in group.runs]
@@ -78,9 +83,42 @@ def curves(comparison: Comparison, curve: Curve, xlabel: str, ylabel: str, *, lo
                 axes.plot(whole[0][0], np.array([values for _, values in whole]).mean(0), **style)
         axes.set(xlabel=xlabel, ylabel=ylabel)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
-    low, high = (reduce(each.dataLim.intervaly[i] for each in panels) for i, reduce in enumerate((min, max)))
-    if log and high > 20 * low > 0:  # one blow-up would flatten the other curves
-        panels[0].set_yscale("log")
+    if log:
+        _fit_without_blow_ups(panels[0], [run for each in contests.values() for g in each for run in g.runs], curve)
+    return _with_legend(figure, comparison)
+
+
+def _fit_without_blow_ups(axes: Any, runs: list[Run], curve: Curve) -> None:
+    """The runs that learned decide the range. If there is none, it ends at 1,000 times the highest start."""
+    learned = [line for run in runs if run.status == "ok" and not run.at_chance and len(line := curve(run)[1])]
+    lines = learned or [line for run in runs if len(line := curve(run)[1])]
+    if not lines:
+        return
+    low, high = min(map(min, lines)), min(max(map(max, lines)), 1e3 * max(abs(line[0]) for line in lines))
+    if high > 20 * low > 0:
+        axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+    elif high > low:
+        axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+
+
+def by_severity(comparison: Comparison) -> Figure:
+    """A panel for each corruption and way to adapt. A bar is the interval of the difference from the reference."""
+    is_alone = len(comparison.contests()) == 1
+
+    def title(each: Series) -> str:
+        return f"{each.corruption}, adapt: {each.adapt}" + ("" if is_alone else f", {each.contest}")
+
+    by_panel = gathered(all_series(comparison), title)
+    ways = len({each.adapt for panel in by_panel.values() for each in panel})
+    figure, panels = _panels(list(by_panel), 2.6, columns=ways if ways > 1 else None)
+    for axes, panel in zip(panels, by_panel.values(), strict=True):
+        for each in panel:
+            found = [each.difference([severity], 1, comparison.resolution) for severity in each.ours]
+            margins = [100 * (d.high - d.mean) if d and math.isfinite(d.high) else np.nan for d in found]
+            means = [100 * each.accuracy(severity) for severity in each.ours]
+            axes.errorbar([*each.ours], means, margins, capsize=3, **_style(comparison, each.norm))
+        axes.set(xlabel="severity", ylabel="test accuracy, %", xticks=SEVERITIES, xlim=(0.7, 5.3))
+    panels[0].set_ylim(np.clip(panels[0].get_ylim(), 0, 100))
     return _with_legend(figure, comparison)
 
 
@@ -93,12 +131,15 @@ def accuracy_against(comparison: Comparison, along: str) -> Figure:
     split = "validation" if along == "lr" and comparison.validation else "test"
 
     def title(group: Group) -> str:
-        held = f"batch size {group.batch_size}" if along == "lr" else "best rate" if chosen else f"lr {group.lr:g}"
+        rate = f"lr {group.lr:g}"
+        if scale := comparison.scale_lr:
+            rate = f"lr {group.lr * scale / group.batch_size:g} at batch size {scale}"
+        held = f"batch size {group.batch_size}" if along == "lr" else "best rate" if chosen else rate
         return f"{group.model}, {held}" if len(comparison.models) > 1 else held
 
     shown = [group for groups in comparison.contests().values() for group in groups] if chosen else comparison._grid()
     by_panel = gathered(shown, title)
-    figure, panels = _panels(list(by_panel), 3.2, sharey=True)
+    figure, panels = _panels(list(by_panel), 3.2)
     ticks = sorted({getattr(run, along) for run in comparison.runs})
     for axes, panel in zip(panels, by_panel.values(), strict=True):
         for norm, groups in gathered(panel, lambda group: group.norm).items():
@@ -113,19 +154,23 @@ def accuracy_against(comparison: Comparison, along: str) -> Figure:
     return _with_legend(figure, comparison)
 
 
-def _panels(titles: list[str], height: float, **shared: bool) -> tuple[Figure, list[Any]]:
+def _panels(
+    titles: list[str], height: float, sharex: bool = False, columns: int | None = None
+) -> tuple[Figure, list[Any]]:
     from matplotlib.figure import Figure
 
-    count = len(titles)
-    columns = 2 if count == 4 else min(count, _COLUMNS)
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(_WIDTH if count > 1 else 0.7 * _WIDTH, height * rows))
-    figure.set_layout_engine("constrained", hspace=0.08, wspace=0.04)
-    grid = figure.subplots(rows, columns, squeeze=False, **shared).ravel()  # type: ignore[call-overload]
+    count, is_narrow = len(titles), for_phones.get()
+    columns = 1 if is_narrow else columns or (2 if count == 4 else min(count, _COLUMNS))
+    rows, width = math.ceil(count / columns), _PHONE_WIDTH if is_narrow else _WIDTH if count > 1 else 0.7 * _WIDTH
+    figure = Figure(figsize=(width, height * rows))
+    figure.set_layout_engine("constrained", hspace=0.08 / math.ceil(rows / 3), wspace=0.04)
+    grid = figure.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=True).ravel()
     for axes in grid[count:]:
         axes.remove()
     for axes, title in zip(grid[:count], titles, strict=True):
-        axes.set_title(textwrap.fill(readable(title[-150:]), 100 // max(columns, 2)), fontsize=10, parse_math=False)
+        wrapped = textwrap.fill(readable(title[-150:]), 33 if is_narrow else 100 // max(columns, 2))
+        axes.set_title(wrapped, fontsize=10, parse_math=False)
+        axes.tick_params(labelbottom=True)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure, list(grid[:count])
@@ -136,7 +181,7 @@ def _with_legend(figure: Figure, comparison: Comparison) -> Figure:
 
     norms = comparison.norms
     names = _short_names(norms)
-    columns = 2 if max(map(len, names)) > 12 else 5
+    columns = (2 if max(map(len, names)) > 12 else 5) // (2 if for_phones.get() else 1)
     figure.set_figheight(figure.get_figheight() + 0.3 * math.ceil(len(norms) / columns))
     handles = [Line2D([], [], **_style(comparison, norm)) for norm in norms]
     legend = figure.legend(handles, ["-"] * len(norms), loc="outside lower center", ncols=columns, frameon=False)
@@ -160,6 +205,7 @@ def _short_names(norms: list[str]) -> list[str]:
 
 def _wrapped(name: str) -> str:
     """On two lines at most. Of a long path, the end says the most."""
-    longest = 2 * _NAME_WIDTH
+    width = _NAME_WIDTH // (2 if for_phones.get() else 1)
+    longest = 2 * width
     name = name if len(name) <= longest else f"…{name[1 - longest :]}"
-    return "\n".join(textwrap.wrap(readable(name), _NAME_WIDTH, break_on_hyphens=False))
+    return "\n".join(textwrap.wrap(readable(name), width, break_on_hyphens=False))

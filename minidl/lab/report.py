@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import base64
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from html import escape
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from minidl.lab import plots
+from minidl.lab import plots, shifts
 from minidl.lab.pairing import LEVEL
 from minidl.lab.results import Comparison
 from minidl.lab.runs import Run
+from minidl.tensor.modes import switched
 from minidl.training.plots import averaged
 
 if TYPE_CHECKING:
@@ -23,7 +26,13 @@ _DEPTH = "The layers are the convolutions and linear layers, in the order in whi
 # The name of each figure's files, its heading and its caption.
 FIGURES = {
     "accuracy": ("Accuracy", "A dot for each seed, and a stroke at their mean."),
-    "differences": ("Differences from the baseline", "The mean over pairs of seeds, and its interval."),
+    "differences": ("Differences", "The mean over pairs of seeds, and its interval."),
+    "shifts": (
+        "Accuracy on corrupted images",
+        "The mean over the seeds. A bar is the 95% interval of that norm's paired difference from the baseline or the "
+        "leader, which has no bar. In the table, the differences are of the mean over the severities, and their "
+        "intervals hold together. Corruptions that minidl makes are not the images of the published files.",
+    ),
     "loss": ("Loss by step", _SEEDS),
     "accuracy-by-epoch": ("Accuracy by epoch", _SEEDS),
     "accuracy-by-batch-size": ("Accuracy against batch size", _SPAN),
@@ -41,6 +50,7 @@ FIGURES = {
     "time": ("Time a step", "Each run's median, for the whole model."),
 }
 
+_MINOR = ("range", "gap", "ms/step", "parameters", "seeds", "severity", "validation")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -58,6 +68,11 @@ pre { background: #f3f3f3; padding: .8rem; white-space: pre-wrap }
 .results { white-space: nowrap; font-size: .8rem }
 .results td:nth-child(-n+2) { white-space: normal; overflow-wrap: anywhere; min-width: 4rem }
 p { color: #555 }
+@media (max-width: 600px) {
+  .minor { display: none }
+  .results { white-space: normal }
+  .results th, .results td { padding-right: .4rem }
+}
 </style>
 <h1>Norm comparison</h1>"""
 
@@ -68,13 +83,16 @@ def figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
     if not any(run.status == "ok" for run in runs):
         return
     yield "accuracy", plots.by_seed(comparison, "test_accuracy", "test accuracy, %", 100)
-    if comparison.baseline:
+    if any(comparison.differences().values()):
         yield "differences", plots.differences(comparison)
+    if any(run.shifts for run in runs):
+        yield "shifts", plots.by_severity(comparison)
     yield "loss", curves(lambda run: averaged(run.losses), "step", "training loss", log=True)
     yield "accuracy-by-epoch", curves(_accuracy_by_epoch, "epoch", "test accuracy, %")
-    for along in ("batch_size", "lr"):
-        if len({getattr(run, along) for run in runs}) > 1:
-            yield f"accuracy-by-{along.replace('_', '-')}", plots.accuracy_against(comparison, along)
+    if len({run.batch_size for run in runs}) > 1:
+        yield "accuracy-by-batch-size", plots.accuracy_against(comparison, "batch_size")
+    if any(len(rates) > 1 for rates in comparison._rates()):
+        yield "accuracy-by-lr", plots.accuracy_against(comparison, "lr")
     if any(run.probes for run in runs):
         moments = {"first": 0, "last": -1} if any(len(run.probes) > 1 for run in runs) else {"last": -1}
         for quantity, label in (("activations", "RMS of the output"), ("gradients", "norm of the weight's gradient")):
@@ -83,6 +101,19 @@ def figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
         yield "hessian", curves(_sharpness, "step", "top Hessian eigenvalue", log=True)
     yield "gap", plots.by_seed(comparison, "train_eval_gap", "gap, points", 100, from_zero=True)
     yield "time", plots.by_seed(comparison, "seconds_per_step", "ms a step", 1e3, from_zero=True)
+
+
+def pictures(comparison: Comparison) -> dict[str, bytes]:
+    """The files of `figures/` by their paths, and a form of each for phones."""
+    found = {}
+    for folder, kinds in (("figures", ("pdf", "svg")), ("phones", ("svg",))):
+        with switched(plots.for_phones, folder == "phones"):
+            for name, figure in figures(comparison):
+                for kind in kinds:
+                    undated = {"CreationDate" if kind == "pdf" else "Date": None}
+                    figure.savefig(picture := io.BytesIO(), format=kind, metadata=undated)
+                    found[f"{folder}/{name}.{kind}"] = picture.getvalue()
+    return found
 
 
 def _accuracy_by_epoch(run: Run) -> tuple[list[int], list[float]]:
@@ -100,10 +131,11 @@ def _sharpness(run: Run) -> tuple[list[int], list[float]]:
 
 
 def as_html(comparison: Comparison, pictures: dict[str, bytes]) -> str:
-    """`pictures` holds the files of `figures/` by their paths."""
+    """`pictures` are those of the function of that name."""
     runs, settings = comparison.runs, comparison.settings
+    limit = f"{settings['limit']:,} training images of " if settings.get("limit") else ""
     summary = (
-        f"{settings['model']} on {settings['data']}; epochs: {settings['epochs']}; runs: {len(runs)}. "
+        f"{settings['model']} on {limit}{settings['data']}; epochs: {settings['epochs']}; runs: {len(runs)}. "
         "For one seed, every norm had the same initial weights, data order and augmentation."
     )
     if comparison._chooses:
@@ -121,9 +153,11 @@ def as_html(comparison: Comparison, pictures: dict[str, bytes]) -> str:
         ),
     ]
     for name, (title, caption) in FIGURES.items():
-        if picture := pictures.get(f"figures/{name}.svg"):
-            image = f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(picture).decode()}">'
-            parts += [_tag("h2", title), _tag("p", caption), image]
+        if f"figures/{name}.svg" in pictures:
+            wide, narrow = (_as_address(pictures[f"{folder}/{name}.svg"]) for folder in ("figures", "phones"))
+            image = f'<source media="(max-width: 600px)" srcset="{narrow}"><img alt="{title}" src="{wide}">'
+            parts += [_tag("h2", title), _tag("p", caption), f"<picture>{image}</picture>"]
+            parts += [_results(shifts.table(comparison))] if name == "shifts" else []
     if comparison._chooses:
         parts += [_tag("h2", "Every rate"), _results(comparison.table(every_rate=True))]
     if unfinished := [(run.model, run.label, run.status, run.message) for run in runs if run.status != "ok"]:
@@ -131,8 +165,17 @@ def as_html(comparison: Comparison, pictures: dict[str, bytes]) -> str:
     return "\n".join([*parts, *_reproduction(comparison), "</html>\n"])
 
 
+def _as_address(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+
+
 def _results(rows: list[list[str]]) -> str:
-    return f'<div class="results">{_table(rows[0], rows[1:])}</div>'
+    """A phone shows only the columns that answer, so that the intervals are in view."""
+    minor = [
+        heading.startswith(_MINOR) or (heading in ("batch size", "lr") and len(set(cells)) == 1)
+        for heading, *cells in zip(*rows, strict=True)
+    ]
+    return f'<div class="results">{_table(rows[0], rows[1:], minor)}</div>'
 
 
 def _reproduction(comparison: Comparison) -> list[str]:
@@ -145,12 +188,13 @@ def _reproduction(comparison: Comparison) -> list[str]:
     return [_tag("h2", "To reproduce"), _tag("pre", comparison.command), _table((), rows)]
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [[_tag("th", heading) for heading in headings]] if headings else []
-    lines += [[_tag("td", cell) for cell in row] for row in rows]
-    body = "\n".join(f"<tr>{''.join(cells)}</tr>" for cells in lines)
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], minor: Sequence[bool] = ()) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(_tag(tag, cell, is_minor) for cell, is_minor in zip_longest(cells, minor))}</tr>"
+
+    body = "\n".join([*[line("th", headings)] * bool(headings), *(line("td", row) for row in rows)])
     return f"<div><table>\n{body}\n</table></div>"
 
 
-def _tag(name: str, text: str) -> str:
-    return f"<{name}>{escape(text)}</{name}>"
+def _tag(name: str, text: str, is_minor: bool = False) -> str:
+    return f"<{name}{' class=minor' if is_minor else ''}>{escape(text)}</{name}>"

@@ -13,6 +13,7 @@ from minidl.lab.runs import HEADINGS, Group, Run
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 _UNEQUAL_SIZES = 1.05
+_MOST_SEEDS_ADVISED = 50
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,7 +21,7 @@ class Comparison:
     """The `runs` of a sweep, the `settings` that they share, and the `command` that repeats it.
 
     `validation` is the share of the training data that was held out, and `baseline` the norm that the others are set
-    against. `print` shows the table.
+    against. `scale_lr` is the batch size that the rates were given for, if they were scaled. `print` shows the table.
     """
 
     runs: list[Run]
@@ -28,6 +29,12 @@ class Comparison:
     command: str
     validation: float = 0.0
     baseline: str | None = None
+    scale_lr: int | None = None
+
+    @property
+    def resolution(self) -> float:
+        """The accuracy that one test image makes."""
+        return max((1 / run.test_images for run in self.runs if run.test_images), default=0)
 
     @property
     def norms(self) -> list[str]:
@@ -75,10 +82,9 @@ class Comparison:
         contests = self.contests()
         # Any norm might have led, so without a baseline every pair counts as a comparison.
         count = sum(len(each) - 1 if self.baseline else math.comb(len(each), 2) for each in contests.values())
-        resolution = max((1 / run.test_images for run in self.runs if run.test_images), default=0)
         return {
             label: {
-                group.norm: paired(group.by_seed(), reference.by_seed(), count, resolution)
+                group.norm: paired(group.by_seed(), reference.by_seed(), count, self.resolution)
                 for group in groups
                 if (reference := self._reference(groups)) and group is not reference and group.by_seed()
             }
@@ -102,16 +108,25 @@ class Comparison:
             return f"the baseline, {self.baseline}, has no results"
         if not differences:
             return f"only {reference.norm} has results"
-        if all(run.at_chance or run.status != "ok" for group in groups for run in group.runs):
-            return "no winner, as no run did better than chance"
+        runs = [run for group in groups for run in group.runs if run.status != "failed"]
+        if (lost := sum(run.at_chance or run.status != "ok" for run in runs)) == len(runs):
+            return "no winner, as no run did better than chance. Train for longer, or at another rate"
         if max(each.pairs for each in differences.values()) < LEAST_SEEDS:
             return f"no winner, as that takes {LEAST_SEEDS} seeds or more"
-        open_ones = [f"{norm} ({_outlook(each)})" for norm, each in differences.items() if not each.is_clear]
-        undecided = [f"the seeds do not tell {reference.norm} from {', '.join(open_ones)}"] * bool(open_ones)
-        if not self.baseline:
-            return f"no winner, as {undecided[0]}" if undecided else f"{reference.norm} wins"
-        clear = {norm: "beats" if each.mean > 0 else "loses to" for norm, each in differences.items() if each.is_clear}
-        return "; ".join([*(f"{norm} {verb} {reference.norm}" for norm, verb in clear.items()), *undecided])
+        is_mostly_chance, other, clauses = 2 * lost > len(runs), reference.norm, []
+        for norm, each in differences.items():
+            if each.is_clear:
+                winner, loser = (norm, other) if each.mean > 0 else (other, norm)
+                low, high = sorted([100 * abs(each.low), 100 * abs(each.high)])
+                clauses.append(f"{winner} beats {loser} by {100 * abs(each.mean):.1f} points [{low:.1f}, {high:.1f}]")
+        is_won = not self.baseline and len(clauses) == len(differences)
+        opening = f"{other} wins, as " if is_won else "" if clauses else "no winner, as "
+        if open_ones := [
+            f"{n} ({_outlook(each, is_mostly_chance)})" for n, each in differences.items() if not each.is_clear
+        ]:
+            clauses.append(f"the seeds do not tell {other} from {' or '.join(open_ones)}")
+        chance = f". {lost} of the {len(runs)} runs ended at chance or diverged, so try more epochs or another rate"
+        return opening + "; ".join(clauses) + chance * is_mostly_chance
 
     def warnings(self) -> list[str]:
         """What could make the table mislead."""
@@ -134,7 +149,7 @@ class Comparison:
 
     def table(self, every_rate: bool = False) -> list[list[str]]:
         """The headings, and a row for each group of the contests or, with `every_rate`, of the whole sweep."""
-        differences = self.differences() if self.baseline and not every_rate else {}
+        differences = {} if every_rate else self.differences()
         rows = []
         for label, groups in ({"": self._grid()} if every_rate else self.contests()).items():
             for group in groups:
@@ -145,9 +160,9 @@ class Comparison:
                         ("model", group.model * (len(self.models) > 1)),
                         *cells[:3],
                         ("validation %", f"{100 * validation.mean():.2f}" if len(validation) else ""),
-                        *cells[3:5],
-                        (f"less {self.baseline}", str(differences.get(label, {}).get(group.norm, ""))),
-                        *cells[5:7],
+                        cells[3],
+                        (f"less {self.baseline or 'the leader'}", str(differences.get(label, {}).get(group.norm, ""))),
+                        *cells[4:7],
                         ("parameters", f"{group.parameters:,}" if group.parameters else ""),
                         cells[7],
                     ]
@@ -170,7 +185,11 @@ def _best(rates: list[Group]) -> Group:
     return max(rates, key=lambda group: statistics.fmean(group.by_seed("validation_accuracy").values() or [-1]))
 
 
-def _outlook(difference: Difference) -> str:
+def _outlook(difference: Difference, is_mostly_chance: bool) -> str:
     if difference.pairs < LEAST_SEEDS:
         return f"only {difference.pairs} in common"
-    return f"about {difference.seeds_needed} seeds would" if difference.seeds_needed else "nor would 1,000"
+    gap, needed = f"{100 * abs(difference.mean):.1f} points apart", difference.seeds_needed
+    if is_mostly_chance:
+        return gap
+    is_feasible = needed and needed <= _MOST_SEEDS_ADVISED
+    return f"{gap}; about {needed} seeds would" if is_feasible else f"{gap}; nor would {_MOST_SEEDS_ADVISED} seeds"

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from minidl.lab.adaptation import Shift
 from minidl.training import Epoch
 
 
@@ -44,6 +45,7 @@ class Run:
     losses: list[float] = field(default_factory=list, repr=False)  # of each step
     probes: list[Probe] = field(default_factory=list, repr=False)
     weights: str | None = None
+    shifts: list[Shift] = field(default_factory=list, repr=False)
 
     @property
     def test_accuracy(self) -> float | None:
@@ -127,4 +129,4 @@ class Group(NamedTuple):
         ]
 
 
-HEADINGS = "norm", "batch", "lr", "accuracy %", "range", "gap", "ms/step", "seeds"
+HEADINGS = "norm", "batch size", "lr", "accuracy %", "range", "gap", "ms/step", "seeds"

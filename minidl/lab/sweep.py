@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,12 +14,14 @@ import numpy as np
 
 from minidl.data import ImageData, Split
 from minidl.data.splits import first_copies
-from minidl.lab.fingerprints import data_digest, files_digest, run_key
+from minidl.lab.adaptation import ShiftedTests
+from minidl.lab.fingerprints import data_digest, files_digest, run_key, shifts_digest
 from minidl.lab.folder import SweepFolder
 from minidl.lab.results import Comparison
 from minidl.lab.runs import Run
 from minidl.lab.trial import Trial, run_trial
 from minidl.layers import Module
+from minidl.layers.norm.base import check_number
 from minidl.ops.distributed import Communicator
 from minidl.support.specs import Given, as_name
 from minidl.support.system import command_line
@@ -39,11 +41,15 @@ def compare(
     models: Iterable[Any] | None = None,
     batch_sizes: Iterable[int] | None = None,
     lrs: Iterable[float] | None = None,
+    scale_lr: int | None = None,
     seeds: int | Iterable[int] = 3,
     validation: float = 0.0,
     baseline: Any = None,
     probes: int = 0,
+    corruptions: Iterable[str] | None = None,
+    adapt: Iterable[str] | None = None,
     keep_weights: bool = False,
+    jobs: int = 1,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     comm: Communicator = None,
@@ -57,10 +63,13 @@ def compare(
 
     `validation` is the share of the training images to hold out, by which each norm's rate is chosen. `baseline` is
     the norm that the others are set against. `probes` is how many times to probe each run, from its start to its end.
+    With `scale_lr`, the rates are those for that batch size, and each run's is in proportion to its own. Each run is
+    also tested on the `corruptions`, such as "noise" or "contrast:5", with each way to `adapt`.
 
     The folder `out` gets the tables, figures and report, and each run as it ends. A later call reuses those whose
     settings, data and source files are still the same, but not those that raised.
-    With an MPI communicator `comm`, each run is made on one rank; rank 0 writes, and all get the result.
+    `jobs` processes share the runs and the cores. With an MPI communicator `comm`, the ranks do; rank 0 writes, and all
+    get the result.
     """
     if misplaced := [name for name in SWEPT + ("model",) * (models is not None) if name in settings]:
         raise TypeError(f"compare sweeps over {misplaced[0]}, so pass {misplaced[0]}s instead")
@@ -69,6 +78,12 @@ def compare(
         raise ValueError(f"seeds is how many to run, a whole number from 1, not {seeds!r}")
     if not isinstance(probes, int) or probes < 0:
         raise ValueError(f"probes is how many times to probe each run, a whole number from 0, not {probes!r}")
+    for name, number in {"jobs": jobs, "scale_lr": 1 if scale_lr is None else scale_lr}.items():
+        check_number(name, number, least=1, whole=True)
+    if jobs > 1 and comm is not None:
+        raise ValueError("under mpiexec, the ranks share the runs, so leave out --jobs")
+    corruptions, adapt = (list(each) if isinstance(each, Iterator) else each for each in (corruptions, adapt))
+    shifted = ShiftedTests.parse(corruptions, adapt)
     if keep_weights and out is None:
         raise ValueError("keep_weights needs a folder to keep them in; pass out=")
     axes: dict[str, Any] = {  # norms vary fastest, so that all meet the same load, and ranks get runs of like length
@@ -85,16 +100,21 @@ def compare(
     baseline = None if baseline is None else _name_among(axes["norm"], baseline)
 
     grid = [replace(base, **dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
+    if scale_lr:
+        grid = [replace(each, lr=float(f"{each.peak_lr * each.batch_size / scale_lr:.12g}")) for each in grid]
     pairs = itertools.product(axes["model"], axes["norm"])
     files = {(model, norm): files_digest(replace(base, model=model, norm=norm)) for model, norm in pairs}
-    trial = Trial(*_held_out(load_data(base), validation), probes, keep_weights)
-    images = data_digest(trial.data)
-    plan = {run_key(replace(s, lr=s.peak_lr), images, files[s.model, s.norm], probes): s for s in grid}
+    trial = Trial(*_held_out(load_data(base), validation), probes, keep_weights, shifted)
+    for corruption in {each.files: each for each in shifted.corruptions if each.files}.values():
+        corruption.applied_to(trial.data.test)  # so that files that do not fit are refused before any training
+    common = data_digest(trial.data), probes, shifts_digest(shifted)
+    plan = {run_key(replace(s, lr=s.peak_lr), files[s.model, s.norm], *common): s for s in grid}
 
     shared = asdict(base) | {"data": str(base.data), "model": ", ".join(axes["model"])}
     shared = {name: value for name, value in shared.items() if name not in (*SWEPT, *OF_OLD_RUNS)}
     options = {"validation": validation, "baseline": baseline, "probes": probes, "keep_weights": keep_weights}
-    sweep = Comparison([], shared, _command(axes, shared, options | {"out": out}), validation, baseline)
+    options |= {"scale_lr": scale_lr, "corruptions": [*(corruptions or ())], "adapt": [*(adapt or ())], "out": out}
+    sweep = Comparison([], shared, _command(axes, shared, options), validation, baseline, scale_lr)
 
     folder = SweepFolder(out) if out is not None and is_first(comm) else None
     finished: dict[str, Run] = {}
@@ -105,7 +125,7 @@ def compare(
             if run and run.status != "failed" and (run.status != "ok" or not keep_weights or folder.has_weights(run)):
                 finished[key] = run
     finished = gather(finished, comm)[0]
-    _run_the_rest(plan, finished, trial, files, folder, progress and is_first(comm), comm)
+    _run_the_rest(plan, finished, trial, files, folder, progress and is_first(comm), comm, jobs)
 
     comparison = replace(sweep, runs=[finished[key] for key in plan])
     if folder:
@@ -134,27 +154,35 @@ def _run_the_rest(
     folder: SweepFolder | None,
     show_progress: bool,
     comm: Communicator,
+    jobs: int,
 ) -> None:
-    """Add the missing runs to `finished`, in rounds of one a rank."""
+    """Add the missing runs to `finished`: as the jobs end them, or else in rounds of one a rank."""
+    from minidl.lab.jobs import in_processes
     from minidl.lab.progress import Progress
+
+    def keep(key: str, run: Run, weights: dict[str, Any]) -> Run:
+        run = replace(run, weights=f"weights/{key}.safetensors" if weights else None)
+        finished[key] = _unless_edited(run, plan[key], files)
+        if folder:
+            folder.write_run(key, finished[key], weights)
+        return finished[key]
 
     rank, ranks = (0, 1) if comm is None else (comm.rank, comm.size)
     waiting = [key for key in plan if key not in finished]
-    own = [plan[key] for key in waiting[rank::ranks]]
-    with closing(Progress(own, len(finished), len(plan), show_progress)) as progress:
+    own = {key: plan[key] for key in waiting[rank::ranks]}
+    with closing(Progress([*own.values()], len(finished), len(plan), show_progress)) as progress:
+        if jobs > 1 and len(own) > 1:
+            with closing(in_processes(own, trial, jobs)) as outcomes:
+                for key, run, weights in outcomes:
+                    progress.end_round(plan[key], [keep(key, run, weights)])
+            return
         for start in range(0, len(waiting), ranks):
             keys, outcome = waiting[start : start + ranks], None
             if rank < len(keys):  # the last round may leave ranks idle
-                settings = plan[keys[rank]]
-                run, weights = run_trial(settings, trial, partial(progress.step, settings))
-                run = replace(run, weights=f"weights/{keys[rank]}.safetensors" if weights else None)
-                outcome = _unless_edited(run, settings, files), weights
-            for key, (run, weights) in zip(keys, gather(outcome, comm)[: len(keys)], strict=True):
-                finished[key] = run
-                if folder:
-                    folder.write_run(key, run, weights)
+                outcome = run_trial(plan[keys[rank]], trial, partial(progress.step, plan[keys[rank]]))
+            runs = [keep(key, *each) for key, each in zip(keys, gather(outcome, comm), strict=False)]
             if outcome:
-                progress.end_round(settings, [finished[key] for key in keys])
+                progress.end_round(plan[keys[rank]], runs)
 
 
 def _unless_edited(run: Run, settings: Settings, files: Digests) -> Run:

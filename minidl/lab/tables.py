@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from minidl.explain.table import printable
@@ -26,10 +27,14 @@ _LATEX = str.maketrans(
 
 def as_csv(comparison: Comparison) -> str:
     """A row a run. Accuracies are from 0 to 1."""
+    return rows_as_csv(COLUMNS, comparison.records())
+
+
+def rows_as_csv(columns: Sequence[str], records: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(COLUMNS)
-    writer.writerows(map(_never_a_formula, record.values()) for record in comparison.records())
+    writer.writerow(columns)
+    writer.writerows(map(_never_a_formula, record.values()) for record in records)
     return text.getvalue()
 
 

@@ -15,6 +15,7 @@ import minidl
 from minidl import layers as nn
 from minidl.backend.seam import why_not_fast
 from minidl.data import ImageData, Split
+from minidl.lab.adaptation import ShiftedTests
 from minidl.lab.borrowing import kept_random_state
 from minidl.lab.probes import sizes_by_depth, top_hessian_eigenvalue
 from minidl.lab.runs import Probe, Run
@@ -36,6 +37,7 @@ class Trial:
     validation: Split | None
     probes: int
     keep_weights: bool
+    shifted: ShiftedTests
 
 
 def run_trial(settings: Settings, trial: Trial, after_step: Callable[[float], None]) -> tuple[Run, dict[str, Any]]:
@@ -47,6 +49,7 @@ def run_trial(settings: Settings, trial: Trial, after_step: Callable[[float], No
         model=str(settings.model),
         test_images=len(test),
         chance=float(np.bincount(test.labels).max() / len(test)),
+        shifts=trial.shifted.unmeasured(),
     )
     try:
         with kept_random_state(), enable_grad(), np.errstate(all="ignore"):
@@ -61,6 +64,7 @@ def run_trial(settings: Settings, trial: Trial, after_step: Callable[[float], No
             if trial.validation:
                 guesses = trainer.classifier.log_probabilities(trial.validation.images).argmax(1)
                 run = replace(run, validation_accuracy=float(np.mean(guesses == trial.validation.labels)))
+            run = replace(run, shifts=list(trial.shifted.measure(trainer.classifier, test)))
             if trial.keep_weights:
                 weights = map_leaves(_on_the_cpu, dict(trainer.model.state_dict()))
             with suppress(Exception):  # a norm may refuse the test set's last batch; the run itself is still good

@@ -15,7 +15,7 @@ def _check_ids(ids: Tensor, count: int, what: str) -> None:
     if ids.dtype.kind not in "iu":
         raise TypeError(f"{what} are picked by whole numbers, not {ids.dtype}. Convert them with .long().")
     message = f"index {{value}} is out of range for {count} {what}: use 0 to {count - 1}"
-    refuse_where((ids._array < 0) | (ids._array >= count), ids._array, IndexError, message)
+    refuse_where((ids._values < 0) | (ids._values >= count), ids._values, IndexError, message)
 
 
 @checked

@@ -21,7 +21,9 @@ class _Copy(Fusable):
         return outputs[-1][0]
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        return [dy if grad_mode.get() else as_gradient(node.saved(dy._array, wanted)[0], node.inputs[0])]
+        return [
+            dy if grad_mode.get() or dy._is_mapped else as_gradient(node.saved(dy._array, wanted)[0], node.inputs[0])
+        ]
 
 
 def _for_convolution(x: Tensor, *, dtype: np.dtype) -> Tensor:

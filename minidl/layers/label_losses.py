@@ -93,7 +93,7 @@ def _probability_loss(
 def _check_labels(scores: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> None:
     if scores.device is not labels.device:
         arrays_of("the loss", [scores, labels])  # which refuses them
-    values = labels._array
+    values = labels._values
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
     if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:

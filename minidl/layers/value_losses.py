@@ -117,7 +117,7 @@ def binary_cross_entropy(
     refuse_swapped(input, target)
     input, target = _paired(input, target)
     message = "binary_cross_entropy takes probabilities, but got {value}. For logits, use the _with_logits form."
-    values = input._array
+    values = input._values
     refuse_where((values < 0) | (values > 1), values, ValueError, message)
     is_steep = input * (1 - input) < _LEAST_DIVISOR
     held = where(is_steep, input.detach(), input)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.ops.indexing import Index
+from minidl.ops.indexing import Index, place_of_picks
 from minidl.ops.windows import Window
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import boolean, int32, uint8
@@ -191,7 +191,7 @@ def _(r: Recorder, y: Tensor, x: Tensor, *positions: Tensor, index: Index) -> st
     columns = [r.node("Unsqueeze", _spread_positions(r, each, shape), [-1]) for each in positions]
     name = r.node("Transpose", name, perm=[*index.axes, *others])
     name = r.node("GatherND", name, r.node("Concat", *columns, axis=-1))
-    first, count = index.axes[0] if index.axes[-1] - index.axes[0] < len(index.axes) else 0, len(shape)
+    first, count = place_of_picks(index.axes), len(shape)
     return r.node("Transpose", name, perm=[*range(count, count + first), *range(count), *range(count + first, y.ndim)])
 
 

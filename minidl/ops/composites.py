@@ -282,5 +282,6 @@ def _nonzero(x: Array) -> Array:
 @checked
 def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
     """The positions of the nonzero values: (count, ndim), or a vector for each axis if `as_tuple`."""
+    x._read(is_used=False)  # its values decide the shape
     positions = _nonzero(x if x.ndim else x.view(1))
     return unbind(positions, 1) if as_tuple else positions[:, : x.ndim]

@@ -167,7 +167,7 @@ def _like(x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
 @checked
 def full_like(x: Tensor, fill_value: float, **options: Any) -> Tensor:
     """One value, with the shape, dtype and device of x."""
-    return full(x.shape, fill_value, **_like(x, options))
+    return x.new_full(x.shape, fill_value, **options)
 
 
 def zeros_like(x: Tensor, **options: Any) -> Tensor:

@@ -143,7 +143,7 @@ def complement(vectors: Array) -> Array:
 @complement.gradient("vectors")
 def _(dy: Tensor) -> None:
     message = "the vectors that fill up U or Vh are not unique, and have no gradient. Pass full_matrices=False."
-    refuse_where(dy._array != 0, dy._array, RuntimeError, message)
+    refuse_where(dy._values != 0, dy._values, RuntimeError, message)
 
 
 @primitive()

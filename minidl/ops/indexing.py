@@ -76,7 +76,7 @@ def _index_part(part: Any, x: Tensor) -> Any:
     if part.dtype.kind not in "biu" and part.numel():
         raise IndexError(f"an index must hold whole numbers or booleans, got {part.dtype}. Convert it with .long().")
     if part.dtype != boolean:
-        part = part.long() if part.ndim else int(part)
+        part = part.long() if part.ndim or part._is_mapped else int(part)
     return part if type(part) is int or part.device is x.device else part.to(x.device)
 
 
@@ -92,9 +92,8 @@ def _positions(part: Tensor, lengths: Shape) -> Sequence[Tensor]:
         if part.shape != lengths:
             raise IndexError(f"a mask of shape {part.shape} cannot index axes of lengths {lengths}")
         return part.nonzero(as_tuple=True)
-    outside = (part._array < -lengths[0]) | (part._array >= lengths[0])  # CuPy would wrap these around silently
-    message = f"index {{value}} is out of range for an axis of length {lengths[0]}"
-    refuse_where(outside, part._array, IndexError, message)
+    values, message = part._values, f"index {{value}} is out of range for an axis of length {lengths[0]}"
+    refuse_where((values < -lengths[0]) | (values >= lengths[0]), values, IndexError, message)  # CuPy would wrap around
     return [part]
 
 
@@ -114,10 +113,14 @@ def _index(x: Array, *, index: Index) -> Array:
     return index.view(x)
 
 
-def _picked_shape(shape: Shape, *positions: Shape, index: Index) -> Shape:
+def place_of_picks(axes: Shape) -> int:
     """As in NumPy, the positions' shape takes the place of their axes if those are neighbours, or else comes first."""
+    return axes[0] if axes and axes[-1] - axes[0] < len(axes) else 0
+
+
+def _picked_shape(shape: Shape, *positions: Shape, index: Index) -> Shape:
     others = [length for axis, length in enumerate(index.view(dense(shape)).shape) if axis not in index.axes]
-    first = index.axes[0] if index.axes[-1] - index.axes[0] < len(index.axes) else 0
+    first = place_of_picks(index.axes)
     return (*others[:first], *np.broadcast_shapes(*positions), *others[first:])
 
 
@@ -204,8 +207,7 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
         update(_index(x, index=index), lambda old, new: new.expand(old.shape).clone(), source)
         return
     if source.requires_grad and positions:
-        arrays = [each._array for each in positions]
-        writes = _scatter.forward(x.device.xp.ones((), np.float32), *arrays, index=index, shape=x.shape)
+        writes = _scatter(x.new_ones((), dtype=np.float32), *positions, index=index, shape=x.shape)._values
         message = "this assignment writes one element several times, so its gradient is ambiguous; use unique indices"
         refuse_where(writes > 1, writes, RuntimeError, message)
     update(x, _put, source, *positions, index=index)
@@ -215,7 +217,7 @@ def _is_there_already(source: Tensor, x: Tensor, index: Index) -> bool:
     """Python ends `x[i] += 1` with `x[i] = view`, where the view has been written to already."""
     if source is x or source.requires_grad != x.requires_grad or not (source._is_shared() and x._is_shared()):
         return False
-    is_sharer = source._storage is x._storage and source._tape_group is x._tape_group
+    is_sharer = not x._is_mapped and source._storage is x._storage and source._tape_group is x._tape_group
     return is_sharer and Place.of(source._array) == Place.of(index.view(x._array))
 
 

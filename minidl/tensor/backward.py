@@ -116,6 +116,8 @@ def seed(output: Tensor, gradient: Tensor | None) -> Seed:
             "tensor with requires_grad=True, and without detach(), item() or numpy() on the way. A weight that was "
             "replaced under no_grad(), as by `w = w - lr * w.grad`, has left the tape: write `w -= lr * w.grad`."
         )
+    if output._is_mapped:
+        output._recorded_node("backward")  # which refuses
     if gradient is None:
         if output._array.size != 1:
             raise RuntimeError(

@@ -27,7 +27,7 @@ class Fusable(Op):
 
     def __call__(self, *arguments: Any, **settings: Any) -> Any:
         for watcher in watchers.get():
-            if watcher.wants_plain_ops:
+            if watcher.wants_plain_ops and watcher.opens_composites:
                 return self.plain(*arguments, **settings)
         settings["given"] = tuple([x is not None for x in arguments])
         outputs = apply(self, [x for x in arguments if x is not None], settings)
@@ -63,7 +63,7 @@ class Fusable(Op):
 
     def backward(self, node: Node, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         settings, kernel_backward, loan, states, lenders = node.saved
-        if grad_mode.get() or loan.storages != lenders:
+        if grad_mode.get() or dy._is_mapped or loan.storages != lenders:
 
             def plain(inputs: list[Tensor]) -> Tensor:
                 y = self.run_plainly(inputs, settings)[0]

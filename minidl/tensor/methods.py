@@ -257,6 +257,7 @@ class Methods:
     _is_shared = is_shared
     _tape_group: object = None  # the same for views that follow each other on the tape
     _is_stepped = False
+    _is_mapped = False  # true of what stands for one sample under vmap
     _is_literal = False  # true of positions that were given as a list or array, which a Tape shows as plain numbers
 
     def requires_grad_(self: Tensor, requires_grad: builtins.bool = True) -> Tensor:
@@ -329,6 +330,11 @@ class Methods:
         """The array, for code that reads its values outside any op."""
         for watcher in watchers.get():
             watcher.reading(self, is_used)
+        return self._array
+
+    @property
+    def _values(self: Tensor) -> Array:
+        """For checks of the values. Under vmap, those of all samples."""
         return self._array
 
     @property

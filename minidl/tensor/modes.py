@@ -16,9 +16,10 @@ OpSettings: TypeAlias = dict[str, Any]  # an op's arguments that are not tensors
 
 
 class Watcher:
-    """All that the engine knows of Tape, detect_anomaly, forward mode, the compiler and capture."""
+    """All that the engine knows of Tape, detect_anomaly, forward mode, vmap, the compiler and capture."""
 
     wants_plain_ops = True  # if so, no fast kernel stands in for a function of several ops
+    opens_composites = True  # unless this is false, which leaves that to its `stand_in`
 
     def stand_in(self, op: Any, inputs: Sequence[Any], settings: OpSettings) -> list[Any] | None:
         """An op is about to run. If this returns outputs, it does not."""

@@ -181,7 +181,7 @@ def test_an_edit_during_the_sweep_is_not_filed_under_the_old_code(tiny, monkeypa
     assert "changed during the sweep" in run.message
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_folder_opens_and_its_command_runs_again(version, tiny):
     shutil.copytree(HERE / f"sweep-v{version}", f"sweep-v{version}")
     before = lab.load_comparison(f"sweep-v{version}")
@@ -254,7 +254,7 @@ def test_objects_stand_for_names(tiny, trained):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("sweep.json", json.dumps({"format_version": 3}), "upgrade minidl"),
+        ("sweep.json", json.dumps({"format_version": 4}), "upgrade minidl"),
         ("sweep.json", "[]", "not minidl's"),
         ("results.csv", "mine", "no comparison wrote"),
         ("table.tex", "mine", "no comparison wrote"),
@@ -333,3 +333,34 @@ def test_ranks_share_the_runs(tiny):
     alone = lab.compare(["batch", "layer"], **tiny).runs
     for run, expected in zip((sync, batch, layer), (alone[0], *alone), strict=True):
         np.testing.assert_allclose(scores(run), scores(expected), rtol=1e-4)
+
+
+def test_rates_scale_with_the_batch_size(tiny):
+    found = lab.compare(["none"], **tiny | {"batch_sizes": [2, 8]}, lrs=[0.1], scale_lr=4)
+    assert [(run.batch_size, run.lr) for run in found.runs] == [(2, 0.05), (8, 0.2)]
+    assert "--lrs 0.1" in found.command and "--scale-lr 4" in found.command
+
+
+def test_compare_and_eval_agree_on_shifted_data(tiny, capsys):
+    shifts = ["--corruptions", "contrast", "noise:2", "--adapt", "none", "entropy"]
+    common = ["--data", "data.npz", "--model", "mlp", "--epochs", "2"]
+    assert main(["compare", *common, "--norms", "batch", "--batch-sizes", "8", "--seeds", "1", *shifts]) == 0
+    with open("comparison/shifts.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 12 and len({row["accuracy"] for row in rows}) > 2
+    assert not main(["train", *common, "--norm", "batch", "--batch-size", "8", "--out", "run"])
+    capsys.readouterr()
+    assert not main(["eval", "run", *shifts])
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+    for plain, adapted in zip(rows[::2], rows[1::2], strict=True):
+        accuracies = (f"{float(row['accuracy']):.2%}" for row in (plain, adapted))
+        assert [plain["corruption"], plain["severity"], *accuracies] in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"corruptions": ["fog"]}, "unknown corruption"), ({"adapt": ["entropy"]}, "needs --corr")]
+)
+def test_bad_shifts_are_refused_before_any_training(options, message, tiny, trained):
+    with pytest.raises(ValueError, match=message):
+        lab.compare(["batch"], **tiny, **options)
+    assert not trained and not Path("out").exists()

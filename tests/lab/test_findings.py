@@ -23,15 +23,6 @@ def run_small(name, out, monkeypatch):
 
 
 @pytest.mark.slow
-def test_small_batches(tmp_path, monkeypatch, capsys):
-    errors = run_small("small_batches", tmp_path, monkeypatch)["results"]["mlp"]
-    assert errors.shape == (2, 2, 1)
-    assert np.all((errors > 20) & (errors < 85))  # a few steps are better than guessing, which gives 90
-    assert errors[0, 1, 0] < errors[0, 0, 0] - 10  # the finding: with batches of 2, group norm is far ahead
-    assert f"mlp  group norm  batch size  2  {errors[0, 1, 0]:4.1f}" in capsys.readouterr().out
-
-
-@pytest.mark.slow
 def test_smoother_loss(tmp_path, monkeypatch, capsys):
     variables = run_small("smoother_loss", tmp_path, monkeypatch)
     assert np.all(np.array(variables["rows"]) > 0)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from minidl.lab import plots, tables
+from minidl.lab import plots, report, shifts, tables
+from minidl.lab.adaptation import Shift
 from minidl.lab.folder import SweepFolder
 from minidl.lab.pairing import paired
 from minidl.lab.results import Comparison
@@ -43,10 +44,11 @@ OVERLAPPING = {"a": [0.70, 0.75, 0.80], "b": [0.72, 0.771, 0.819]}
     [
         (OVERLAPPING, None, "b wins"),
         (OVERLAPPING, "a", "b beats a"),
-        (OVERLAPPING | {"c": [0.7, 0.8, 0.9]}, "b", "a loses to b; the seeds do not tell b from c (about"),
+        (OVERLAPPING | {"c": [0.7, 0.8, 0.9]}, "b", "by 2.0 points [1.6, 2.4]; the seeds do not tell b from c (3.0"),
         ({"a": [0.7, 0.7, 0.79], "b": [0.8, 0.9, 0.8]}, None, "no winner, as the seeds do not tell b from a"),
         ({"a": [0.8] * 3, "b": [0.801] * 3}, None, "no winner"),
-        ({"a": [0.8] * 3, "b": [0.8] * 3}, "a", "nor would 1,000"),
+        ({"a": [0.8] * 3, "b": [0.8] * 3}, "a", "(0.0 points apart; nor would 50 seeds)"),
+        ({"a": [0.1, 0.1, 0.3], "b": [0.1, 0.1, 0.29]}, None, "apart). 4 of the 6 runs ended at chance"),
         ({"a": [0.1], "b": [0.9]}, None, "no winner, as that takes 3 seeds"),
         ({"a": [0.7, 0.7, 0.7], "b": [0.9, None, 0.9]}, None, "no winner"),
         ({"a": [None] * 3, "b": [0.9] * 3}, None, "b wins"),
@@ -187,3 +189,44 @@ def test_names_stay_text_in_the_page_and_its_figures(tmp_path):
 
     SweepFolder(tmp_path).write_reports(of([replace(runs[1], probes=[])]))
     assert not list(tmp_path.glob("figures/*"))
+
+
+def test_without_a_baseline_the_table_has_the_difference_from_the_leader():
+    headings, behind, leader = comparison(OVERLAPPING).table()
+    low, high = stats.ttest_rel(OVERLAPPING["a"], OVERLAPPING["b"]).confidence_interval()
+    column = headings.index("less the leader")
+    assert (behind[column], leader[column]) == (f"-2.00 [{100 * low:+.2f}, {100 * high:+.2f}]", "")
+
+
+def test_a_run_that_blows_up_does_not_stretch_the_axis():
+    runs = [run("a", 0, 0.9, losses=[2.0, 0.5]), run("a", 0, None, lr=9, losses=[2.0, 1e34])]
+    first, second = dict(report.figures(of(runs)))["loss"].axes
+    assert first.get_ylim() == second.get_ylim() and 2 < first.get_ylim()[1] < 3
+
+
+def shifted(accuracies):
+    def measured(accuracy):
+        return [Shift("<b>", s, "none", accuracy and accuracy - 0.1 * s) for s in (1, 3)]
+
+    return of([run(n, seed, x, shifts=measured(x)) for n, each in accuracies.items() for seed, x in enumerate(each)])
+
+
+def test_shifts_are_paired_by_seed_and_a_diverged_run_counts_as_chance():
+    low, high = stats.ttest_rel(OVERLAPPING["a"], OVERLAPPING["b"]).confidence_interval()
+    assert shifts.table(shifted(OVERLAPPING))[1:] == [
+        ["<b>", "none", "a", "65.0", "45.0", "55.0", f"-2.00 [{100 * low:+.2f}, {100 * high:+.2f}]"],
+        ["<b>", "none", "b", "67.0", "47.0", "57.0", ""],
+    ]
+    assert shifts.table(shifted({"a": [0.8, None]}))[1][3:5] == ["40.0", "30.0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("screen", [{"viewport": {"width": 390, "height": 720}, "is_mobile": True}])
+def test_a_phone_shows_the_intervals_and_figures_of_its_own_width(page, tmp_path):
+    found = shifted(OVERLAPPING)
+    SweepFolder(tmp_path).write_reports(replace(found, settings=found.settings | {"limit": 1000}))
+    page.goto((tmp_path / "report.html").as_uri())
+    assert "1,000 training images" in page.locator("p").first.inner_text()
+    boxes = [cell.bounding_box() for cell in page.locator("td", has_text="-2.00 [").all()]
+    assert len(boxes) == 2 and all(box["x"] + box["width"] <= 390 for box in boxes)
+    assert page.evaluate("Math.max(...[...document.images].map(image => image.naturalWidth / image.width))") < 1.1

@@ -79,6 +79,7 @@ HOMES: dict[str, list[Any]] = {
     "torch.distributed": [parallel.distributed],
     "torch.distributions": [distributions],
     **{f"torch.distributions.{name.lower()}": [distributions] for name in distributions.__all__},
+    "torch.func": ["minidl.func"],
     "torch.fx": [jit.fx],
     "torch.jit": [jit.jit],
     "torch.jit.annotations": ["typing"],

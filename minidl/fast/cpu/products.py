@@ -29,6 +29,8 @@ def _accepts(a: Any, b: Any) -> bool:
 def matmul(a: Planned, b: Planned, bias: Planned | None = None) -> Planned:
     """(..., M, K) @ (..., K, N) + (N,)"""
     leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if a.shape[:-2] == leading != () and not any(b.place.steps[:-2]):  # one matrix for all, which is packed once
+        return matmul(a.reshape(-1, a.shape[-1]), b[(0,) * (b.ndim - 2)], bias).reshape(*a.shape[:-1], -1)
     b = b if 1 in b.place.steps[-2:] else copied(b)
     two = (math.prod(leading[:-1]), *leading[-1:], 1)[:2]
     a, b = (x.broadcast_to(leading + x.shape[-2:]).reshape(two + x.shape[-2:]) for x in (a, b))

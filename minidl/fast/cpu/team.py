@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from minidl.backend.threads import get_num_threads
+from minidl.backend.threads import get_num_threads, running_threads
 from minidl.fast.cpu.kernels import Kernel, kernel
 from minidl.fast.cpu.language import WORDS, View, loop, repeat_while, when
 from minidl.fast.cpu.planned import Launch, recording
@@ -24,7 +24,7 @@ from minidl.fast.cpu.values import Function, Value, Variable, emit, where
 # A table starts with a word for the board's address. It has a row for each call, and then a 0.
 _CODE, _PARTS, _LENGTH, _WORDS = range(4)
 # The board has a cache line for each thread. The first is the caller's.
-_FINISHED, _IS_RUNNING, _IS_CLOSED, _YIELD = range(4)
+_FINISHED, _IS_RUNNING, _IS_CLOSED, _YIELD, _THREADS, _MOST_PARTS = range(6)
 _POSTED, _IS_WATCHING = range(2)
 _LINE, _MOST_THREADS = 16, 256
 
@@ -80,6 +80,8 @@ def _help(board_address: Value, part: Value) -> None:
         is_posted = board.atomically("load", part * _LINE + _POSTED) != 0
         with when(is_posted):
             _claim(board, part)
+            for spare in loop(board[_THREADS], board[_MOST_PARTS]):  # the parts that have no worker of their own
+                _claim(board, spare)
         with when(~is_posted):
             _call(board[_YIELD])
         idle.set(where(is_posted | (board.atomically("load", _IS_RUNNING) != 0), 0, idle + 1))
@@ -100,7 +102,8 @@ class _Team:
         self.workers: list[tuple[threading.Thread, threading.Event]] = []
 
     def wake(self, parts: int) -> None:
-        for part in range(1, parts):
+        self.board[_THREADS], self.board[_MOST_PARTS] = (threads := running_threads()), parts
+        for part in range(1, min(parts, threads)):
             if part > len(self.workers):
                 awake = threading.Event()
                 thread = threading.Thread(target=self._serve, args=(_from_python(_help, 2), part, awake), daemon=True)
