@@ -30,8 +30,8 @@ FIGURES = {
     "shifts": (
         "Accuracy on corrupted images",
         "The mean over the seeds. A bar is the 95% interval of that norm's paired difference from the baseline or the "
-        "leader, which has no bar. In the table, the differences are of the mean over the severities, and their "
-        "intervals hold together. Corruptions that minidl makes are not the images of the published files.",
+        "leader on clean images, which has no bar. In the table, the differences are of the mean over the severities, "
+        "and their intervals hold together. Corruptions that minidl makes are not the images of the published files.",
     ),
     "loss": ("Loss by step", _SEEDS),
     "accuracy-by-epoch": ("Accuracy by epoch", _SEEDS),

@@ -67,7 +67,7 @@ def table(comparison: Comparison) -> list[list[str]]:
         return []
     severities, contests = sorted({s for each in found for s in each.ours}), comparison.contests()
     count = sum(each.reference is not None for each in found)
-    less = f"less {comparison.baseline or 'the leader'}"
+    less = f"less {comparison.baseline or 'the clean leader'}"
     rows = [["setting", "corruption", "adapt", "norm", *(f"severity {s}" for s in severities), "mean %", less]]
     for each in found:
         cells = [f"{100 * each.accuracy(s):.1f}" if s in each.ours else "" for s in severities]
