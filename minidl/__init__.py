@@ -52,6 +52,7 @@ from minidl.ops.composites import (
     unflatten,
     var_mean,
 )
+from minidl.ops.counting import bincount, histogram
 from minidl.ops.creation import (
     FloatTensor,
     LongTensor,
@@ -183,6 +184,7 @@ from minidl.tensor.dtypes import float64 as double
 from minidl.tensor.dtypes import int32 as int
 from minidl.tensor.dtypes import int64 as long
 from minidl.tensor.modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from minidl.tensor.printing import set_printoptions
 
 __version__ = "0.2.0"
 

@@ -12,7 +12,7 @@ import pytest
 
 import minidl
 from minidl import cuda
-from minidl.compat.torch_names.importing import PACKAGES
+from minidl.compat import torch_names
 from tests.fast.cuda import strict_cupy
 
 # Keeps the record of trusted files out of the real home. Set on import, as some tests copy the environment then.
@@ -99,9 +99,11 @@ def without_torch(monkeypatch):
     """A process as if neither torch had been imported. All that `as_torch` changes is put back afterwards."""
 
     def take_out():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in PACKAGES}
+        names = [name for name in sys.modules if f"{name}.".startswith(torch_names._BUILT_ON_TORCH)]
+        return {name: sys.modules.pop(name) for name in names}
 
     real, methods = take_out(), dict(vars(minidl.Tensor))
+    monkeypatch.setattr(torch_names, "_set_aside", {})
     for name in ("meta_path", "path", "argv"):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
     yield

@@ -19,8 +19,8 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 # Prefixes, arguments and other words that the tables set as code
 NO_NAMES = """None F _like kaiming_ xavier_ adjust_ brightness contrast saturation hue copy.deepcopy size_average reduce
 num_features num_groups num_channels normalized_shape torch torchvision run with and"""
-HOMES = """nn nn.functional nn.init nn.utils optim optim.lr_scheduler autograd autograd.functional func linalg compat data
-training training.parallel lab vision vision.transforms vision.transforms.functional vision.utils utils
+HOMES = """nn nn.functional nn.init nn.utils optim optim.lr_scheduler autograd autograd.functional func linalg compat
+data training training.parallel lab vision vision.transforms vision.transforms.functional vision.utils utils
 utils.tensorboard onnx cuda"""
 ROOTS = types.SimpleNamespace(minidl=minidl, F=minidl.nn.functional), minidl
 

@@ -16,6 +16,7 @@ from minidl.ops.shapes import stack
 from minidl.tensor import Tensor
 from minidl.tensor.core import wrap
 from minidl.tensor.modes import watchers
+from minidl.tensor.remedies import remedy_for
 
 
 def default_collate(samples: Sequence[Any]) -> Any:
@@ -40,6 +41,8 @@ def default_collate(samples: Sequence[Any]) -> Any:
         _require_alike([len(sample) for sample in samples], "lengths")
         fields = [default_collate(field) for field in zip(*samples, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else fields  # a named tuple keeps its type
+    if hasattr(first, "getbands"):
+        raise TypeError(f"cannot batch samples of type {type(first).__name__}. {remedy_for(first)}")
     raise TypeError(
         f"cannot batch samples of type {type(first).__name__}. Return tensors, arrays, numbers or strings from "
         "__getitem__, alone or in tuples or dicts, or give the DataLoader a collate_fn."

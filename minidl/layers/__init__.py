@@ -28,11 +28,13 @@ from minidl.layers.conv import Conv1d, Conv2d, ConvTranspose2d
 from minidl.layers.dropout import Dropout, Dropout2d
 from minidl.layers.embedding import Embedding
 from minidl.layers.label_losses import CrossEntropyLoss, NLLLoss
+from minidl.layers.lazy import LazyBatchNorm1d, LazyBatchNorm2d, LazyConv1d, LazyConv2d, LazyLinear
 from minidl.layers.linear import Flatten, Identity, Linear, Unflatten
 from minidl.layers.module import Module
 from minidl.layers.norm import *  # noqa: F403
 from minidl.layers.parameter import Buffer, Parameter
 from minidl.layers.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
+from minidl.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
 from minidl.layers.resizing import Upsample, ZeroPad2d
 from minidl.layers.surgery import fold_batch_norm, replace_norms
 from minidl.layers.transformer import Transformer, TransformerEncoder, TransformerEncoderLayer

@@ -309,9 +309,10 @@ class Module:
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows: by default, the attributes that are numbers, strings or tuples of them."""
+        lacks_bias = vars(self).get("weight") is not None and vars(self).get("bias", True) is None
         return ", ".join(
             f"{name}={value!r}"
-            for name, value in vars(self).items()
+            for name, value in (vars(self) | ({"bias": False} if lacks_bias else {})).items()
             if name != "training" and not name.startswith("_") and _is_setting(value)
         )
 

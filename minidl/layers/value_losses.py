@@ -29,6 +29,9 @@ def older_flags(loss: Function) -> Function:
 
     @functools.wraps(loss)
     def call(*args: Any, size_average: bool | None = None, reduce: bool | None = None, **keywords: Any) -> Any:
+        if loss.__name__ == "__init__" and sum(isinstance(x, Tensor) for x in args) > 1:
+            name = type(args[0]).__name__
+            raise TypeError(f"{name} is a class. Make the loss first, and then call it: nn.{name}()(output, target).")
         if size_average is not None or reduce is not None:  # as in PyTorch, they overrule `reduction`
             keywords["reduction"] = (
                 "none" if reduce not in (None, True) else "mean" if size_average in (None, True) else "sum"

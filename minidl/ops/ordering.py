@@ -10,11 +10,15 @@ from minidl.ops.reductions import amax, amin
 from minidl.tensor import Tensor
 from minidl.tensor.arguments import axis_of, checked
 from minidl.tensor.primitive import Kind, primitive
+from minidl.tensor.remedies import remedy_for
 
 
 class Ranked(NamedTuple):
     values: Tensor
     indices: Tensor
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"this result has no {name}. {remedy_for(self)}")
 
 
 @primitive(kind=Kind.REDUCTION)

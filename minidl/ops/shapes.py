@@ -97,7 +97,13 @@ def contiguous(x: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
 
 
 def _reshape(x: Array, *, shape: Shape) -> Array:
-    return x.reshape(shape)
+    try:
+        return x.reshape(shape)
+    except ValueError:
+        known = math.prod(length for length in shape if length != -1)
+        rule = f"{x.size} is no multiple of {known}" if shape.count(-1) == 1 else f"that holds {known}"
+        rule = "only one length may be -1, and none lower" if shape.count(-1) > 1 or known < 0 else rule
+        raise ValueError(f"{x.size} values cannot take the shape {shape}, since {rule}. Change a length.") from None
 
 
 class _Reshape(Op):
@@ -124,7 +130,7 @@ class _Reshape(Op):
 
 
 def _fits(shape: Shape, other: Shape) -> bool:
-    """Whether `reshape` can go from one to the other. If not, NumPy says why."""
+    """Whether `reshape` can go from one to the other. If not, `_reshape` says why."""
     size, known = math.prod(shape), math.prod([length for length in other if length != -1])
     if -1 in other:
         return other.count(-1) == 1 and min(other) == -1 and known > 0 and size % known == 0

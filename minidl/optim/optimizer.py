@@ -34,7 +34,9 @@ class Optimizer:
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes a list of parameters: write [w], or model.parameters()")
-        items = list(params)
+        items = list(params) if isinstance(params, Iterable) else [params]
+        if any(map(callable, items)):
+            raise TypeError(f"an optimizer takes model.parameters(), with the brackets, not a {type(params).__name__}")
         for group in items if items and isinstance(items[0], dict) else [{"params": items}]:
             self.add_param_group(group)
         if not self._parameters():
@@ -104,6 +106,14 @@ class Optimizer:
                 )
             tensors.append(state[name])
         return tensors
+
+    def __repr__(self) -> str:
+        groups = [
+            ", ".join([f"tensors={len(group['params'])}", *(f"{k}={v}" for k, v in group.items() if k != "params")])
+            for group in self.param_groups
+        ]
+        body = groups[0] if len(groups) == 1 else "".join(f"\n  {group}" for group in groups) + "\n"
+        return f"{type(self).__name__}({body})"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)  # optimizers written for PyTorch call this through super()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from minidl.backend.seam import Function
-from minidl.tensor.core import Tensor, require_tensor
+from minidl.tensor.core import Tensor, _clock, require_tensor
 from minidl.tensor.places import Shape
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -34,7 +34,11 @@ def checked(function: Function) -> Function:
             value = args[i] if i < len(args) else keywords.get(name)
             if not isinstance(value, annotation):
                 require_tensor(value, f"{function.__name__}, for {name},")
-        return function(*args, **keywords)
+        start, result = next(_clock), function(*args, **keywords)
+        y = result[0] if isinstance(result, tuple) and result else result
+        if type(y) is Tensor and (node := y._node) and node.number > start and node.op:
+            node.function = function.__name__
+        return result
 
     return call  # type: ignore[return-value]
 

@@ -13,6 +13,7 @@ import numpy as np
 from minidl.backend.device import Array, Device, device_of
 from minidl.tensor.modes import Watcher, watchers
 from minidl.tensor.places import Place
+from minidl.tensor.remedies import remedy_for
 from minidl.tensor.storage import Storage
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ else:
     Methods = object  # methods.py adds them to Tensor, once the ops exist
 
 _clock = itertools.count()
-_NONE = "A .grad is None until backward() has filled it, and so is the result of a forward without `return`."
 
 
 class Node:
@@ -30,6 +30,7 @@ class Node:
 
     grad_owner: weakref.ref[Tensor] | None = None  # the tensor whose .grad is filled from here
     hooks: dict[int, Callable[[Tensor], Tensor | None]] | None = None
+    function = ""  # the function that ended with this op, as `mean` ends with a division
 
     def __init__(self, op: Op | None, value: Array, inputs: Sequence[Node | None] = (), saved: Any = None) -> None:
         self.op = op
@@ -44,7 +45,7 @@ class Node:
         return "leaf" if self.op is None else self.op.name
 
     def __repr__(self) -> str:
-        return f"<{self.name}>"
+        return f"<{self.function or self.name}>"
 
 
 class Size(tuple[int, ...]):
@@ -150,5 +151,4 @@ def wrap(array: Array) -> Tensor:
 def require_tensor(value: object, user: str) -> None:
     """Refuse anything else. `user` says who asked, such as "conv2d" or "linear, for weight,"."""
     if not isinstance(value, Tensor):
-        remedy = _NONE if value is None else "Wrap it with minidl.tensor(...)."
-        raise TypeError(f"{user} needs a Tensor, got {type(value).__name__}. {remedy}")
+        raise TypeError(f"{user} needs a Tensor, got {type(value).__name__}. {remedy_for(value)}")

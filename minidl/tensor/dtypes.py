@@ -8,6 +8,7 @@ import numpy as np
 from minidl.backend.device import CPU, Device, is_array
 from minidl.tensor.core import Tensor, require_tensor, wrap
 from minidl.tensor.modes import autocast_mode
+from minidl.tensor.remedies import remedy_for
 from minidl.tensor.storage import Storage
 
 Operand: TypeAlias = Tensor | float | np.ndarray
@@ -91,10 +92,12 @@ def product_type(name: str, *operands: Tensor) -> Sequence[Tensor]:
     if (devices := autocast_mode.get()) and operands[0].device in devices:
         operands = tuple(x.to(float16) if x.dtype == float32 else x for x in operands)
     if operands[0].dtype != operands[1].dtype:
-        raise TypeError(
-            f"{name} needs operands of one dtype, got {' and '.join(str(x.dtype) for x in operands)}. Convert the data "
-            "with x.float() (NumPy makes float64 by default), or the model with model.double()."
-        )
+        dtypes, remedy = [x.dtype for x in operands], "Convert the data with x.float()"
+        if uint8 in dtypes:
+            remedy = "Turn pixels into floats from 0 to 1, with x.float() / 255 or transforms.ToTensor()"
+        elif set(dtypes) == {float32, float64}:
+            remedy += " (NumPy makes float64 by default), or the model with model.double()"
+        raise TypeError(f"{name} needs operands of one dtype, got {' and '.join(map(str, dtypes))}. {remedy}.")
     return operands
 
 
@@ -105,9 +108,7 @@ def _tensor_or_number(x: Any) -> Tensor | float:
         return x
     if is_array(x):
         return wrap(Tensor(x)._array.copy())  # a rule may save it, and writes to a bare array are not tracked
-    if x is None:
-        require_tensor(x, "this op")  # which knows where a None comes from
-    raise TypeError(f"expected a Tensor, an array or a number, got {type(x).__name__}. Wrap it with minidl.tensor().")
+    raise TypeError(f"expected a Tensor, an array or a number, got {type(x).__name__}. {remedy_for(x)}")
 
 
 def _rank(x: Tensor | float) -> int:

@@ -41,6 +41,7 @@ from minidl.tensor.hooks import Handle
 from minidl.tensor.modes import watchers
 from minidl.tensor.places import Shape, without_gaps
 from minidl.tensor.primitive import Op, apply, as_method
+from minidl.tensor.printing import as_text
 from minidl.tensor.storage import Storage
 from minidl.tensor.views import is_shared, link, prepare_exposure
 from minidl.tensor.writes import update
@@ -50,7 +51,24 @@ _TYPE_NAMES |= {"i1": "Char", "i2": "Short", "i4": "Int", "i8": "Long"}
 
 
 def _reflected(op: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: op(other, self)
+    def method(self: Tensor, other: Any) -> Tensor:
+        result = op(other, self)
+        if type(result) is Tensor and result._node is not None:
+            vars(result._node)["is_reflected"] = True
+        return result
+
+    return method
+
+
+def _next_functions(node: Node) -> tuple[tuple[Node | None, int], ...]:
+    """PyTorch's form of a node's inputs. There, the tensor comes first even in `2 * x`."""
+    return tuple((source, 0) for source in node.inputs[:: -1 if "is_reflected" in vars(node) else 1])
+
+
+def _variable(node: Node) -> Tensor | None:
+    if node.op or not node.grad_owner:
+        raise AttributeError(f"only a leaf has a variable, and this node is {node}. Follow its next_functions.")
+    return node.grad_owner()
 
 
 def _noting_steps(op: Op) -> Callable[[Tensor, Any], Tensor]:
@@ -575,7 +593,9 @@ class Methods:
         return format(self.item(), spec) if spec or not self.ndim else str(self)
 
     def __repr__(self: Tensor) -> str:
-        parts = [np.array2string(move(self._read(is_used=False), CPU), precision=4, separator=", ", prefix="tensor(")]
+        parts = [as_text(move(self._read(is_used=False), CPU))]
+        if self.ndim > 1 and 0 in self.shape:
+            parts.append(f"size={self.shape}")
         if self.device != CPU:
             parts.append(f"device='{self.device}'")
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.boolean):
@@ -599,6 +619,8 @@ class Methods:
         del vars(self)["array"]
         self.requires_grad = state[1]
 
+
+Node.next_functions, Node.variable = property(_next_functions), property(_variable)  # type: ignore[attr-defined]
 
 _NOT_COPIED = ("_array", "_node", "_leaf_node", "_storage", "_place")
 

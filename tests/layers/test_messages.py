@@ -145,3 +145,25 @@ def test_a_forward_without_return_is_named():
 def test_an_argument_that_cannot_be_honoured_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(ones(2))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda z: z - z.max(1), "Take its .values"),
+        (lambda z: z.topk(1).squeeze(), "Take its .values"),
+        (lambda z: z.view(-1, 3), "8 values cannot take the shape (-1, 3), since 8 is no multiple of 3"),
+        (lambda z: z.T.reshape(-1, -1), "only one length may be -1"),
+        (lambda z: next(iter(minidl.data.DataLoader(minidl.vision.datasets.FakeData(2)))), "transforms.ToTensor()"),
+        (lambda z: nn.Conv2d(3, 1, 1)(minidl.vision.datasets.FakeData(2)[0][0]), "transforms.ToTensor()"),
+        (lambda z: minidl.optim.SGD(nn.Linear(1, 1).parameters, 0.1), "model.parameters(), with the brackets"),
+        (lambda z: minidl.optim.Adam(nn.Sequential(nn.Linear(1, 1))), "model.parameters(), with the brackets"),
+        (lambda z: nn.Conv2d(1, 1, 1)(z[None].to(minidl.uint8)), "x.float() / 255"),
+        (lambda z: nn.Linear(4, 1)(z.long()), "with x.float()."),
+        (lambda z: nn.CrossEntropyLoss(z, z[:, 0].long()), "nn.CrossEntropyLoss()(output, target)"),
+        (lambda z: nn.MSELoss(z, z), "nn.MSELoss()(output, target)"),
+    ],
+)
+def test_a_beginners_slip_is_told_its_remedy(mistake, remedy):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=re.escape(remedy)):
+        mistake(ones(2, 4))

@@ -1,4 +1,4 @@
-"""Sampling from the simple distributions that stochastic norms use. They have no densities."""
+"""Sampling from the simple distributions that stochastic norms and text generators use. They have no densities."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from minidl.ops.creation import _draw, as_tensor, rand, randn
 from minidl.tensor import Tensor
 from minidl.tensor.dtypes import get_default_dtype
 
-__all__ = ["Bernoulli", "Beta", "Dirichlet", "Gamma", "Normal", "Uniform"]
+__all__ = ["Bernoulli", "Beta", "Categorical", "Dirichlet", "Gamma", "Multinomial", "Normal", "Uniform"]
 
 
 class _Distribution:
@@ -55,6 +55,27 @@ class Bernoulli(_Distribution):
 
     def _draw(self, shape: Sequence[int]) -> Tensor:
         return (rand(shape, device=self.probs.device) < self.probs).to(self.probs)
+
+
+class Multinomial(_Distribution):
+    def __init__(
+        self, total_count: int = 1, probs: Any = None, logits: Any = None, validate_args: bool | None = None
+    ) -> None:
+        weights = as_tensor(logits).softmax(-1) if probs is None else as_tensor(probs)
+        super().__init__(probs=weights / weights.sum(-1, keepdim=True))
+        self.total_count = total_count
+
+    def _draw(self, shape: Sequence[int]) -> Tensor:
+        probs = self.probs.double() / self.probs.double().sum(-1, keepdim=True)
+        return _by_numpy("multinomial", shape[:-1], as_tensor(self.total_count), probs).to(self.probs)
+
+
+class Categorical(Multinomial):
+    def __init__(self, probs: Any = None, logits: Any = None, validate_args: bool | None = None) -> None:
+        super().__init__(1, probs, logits)
+
+    def _draw(self, shape: Sequence[int]) -> Tensor:
+        return super()._draw(shape).argmax(-1)
 
 
 class Beta(_Distribution):

@@ -9,6 +9,7 @@ from typing import Any
 
 from minidl import linalg
 from minidl.autograd.function import Context
+from minidl.compat.torch_names import rarer
 from minidl.compat.torch_names.tensors import TensorType
 from minidl.layers import Module, init
 from minidl.ops import creation, elementwise, shapes
@@ -31,7 +32,7 @@ _SAME_AS = {
     "mv": "matmul",
     "ger": "outer",
 }
-_ALSO_IN_PLACE = "rsqrt square reciprocal erf erfinv floor ceil log1p expm1 nan_to_num addmm baddbmm tril triu"
+_ALSO_IN_PLACE = "sin cos rsqrt square reciprocal erf erfinv floor ceil log1p expm1 nan_to_num addmm baddbmm tril triu"
 _VIEWS_IN_PLACE = "squeeze unsqueeze transpose t"
 
 
@@ -119,7 +120,7 @@ def _tile(x: Tensor, *dims: Any) -> Tensor:
 
 
 _FUNCTIONS: dict[str, Any] = {name: getattr(Tensor, other) for name, other in _SAME_AS.items()}
-_FUNCTIONS |= {"inverse": linalg.inv, "cholesky": linalg.cholesky, "svd": _svd, "tile": _tile}
+_FUNCTIONS |= {"inverse": linalg.inv, "cholesky": linalg.cholesky, "svd": _svd, "tile": _tile, **rarer.FUNCTIONS}
 _FUNCTIONS |= {name: _with_leading_factors(getattr(Tensor, name)) for name in ("addmm", "baddbmm")}
 _METHODS = _FUNCTIONS | {
     **{f"{name}_": _in_place(name) for name in _ALSO_IN_PLACE.split()},
@@ -127,6 +128,7 @@ _METHODS = _FUNCTIONS | {
     **{name: _with_leading_factor(getattr(Tensor, name), 1, "alpha") for name in ("add_", "sub_")},
     **{name: _with_leading_factor(getattr(Tensor, name), 2, "value") for name in ("addcmul_", "addcdiv_")},
     **dict.fromkeys(["is_xpu", "is_mps", "is_sparse", "is_meta", "is_nested"], False),
+    **rarer.METHODS,
     "type": _type,
     "new": _new,
     "resize_": _resize_,
@@ -158,7 +160,7 @@ tuples = SimpleNamespace(_single=_repeating(1), _pair=_repeating(2), _triple=_re
 functions = SimpleNamespace(
     **_FUNCTIONS,
     concatenate=shapes.cat,
-    relu_=Tensor.relu_,
+    **{name: _METHODS.get(name) or getattr(Tensor, name) for name in ("sin_", "cos_", "relu_", "tanh_", "sigmoid_")},
     addcmul=_with_leading_factor(Tensor.addcmul, 2, "value"),
     add=_with_leading_factor(elementwise.add, 1, "alpha"),
     _assert=_assert,

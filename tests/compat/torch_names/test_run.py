@@ -96,7 +96,7 @@ def test_a_scripts_exit_status_is_passed_on(run):
         ("import torch; torch.onnx.export", "no torch.onnx.export.*docs/pytorch.md"),
         ("import torch; torch.data", "no torch.data"),
         ("import torch.sparse", "no torch.sparse.*docs/pytorch.md"),
-        ("from torch.nn import LSTM", "no torch.nn.LSTM.*docs/pytorch.md"),
+        ("from torch.nn import Fold", "no torch.nn.Fold.*docs/pytorch.md"),
         ("from torchvision import models; models.vgg16()", "no torchvision.models.vgg16.*docs/pytorch.md"),
         ("import torch; torch.ones(1).to_sparse()", "to_sparse.*docs/pytorch.md"),
         ("import torch; torch.nn.Linear(1, 1, colour=1)", "colour.*docs/pytorch.md"),

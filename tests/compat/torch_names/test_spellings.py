@@ -27,6 +27,13 @@ CASES = [
     "y = x.tile(2).swapaxes(0, 1).multiply(2) + torch.concatenate([x, x.inverse()])",
     "u, s, v = x.svd(); y = u @ s.diag() @ v.t()",
     "y = x @ torch.nn.init.eye_(x.data.new().resize_(3, 3)) + torch.ones(3, out=x.detach().new())",
+    "z = x.tanh(); y = z.asin() + torch.acos(z).tan() + torch.sin_(x * 1) + torch.cross(x, z) + x.dist(z, 3)",
+    "y = torch.cdist(x, x * 2 + 1, 1) + torch.vstack([x[0], x[1:]]) + torch.hstack([x.select(1, 0)[:1], x[0, 1:]])",
+    "y = x.masked_select(x[0] > x[0].min()) * torch.bitwise_xor(x.abs().short(), (x > 0).byte()).count_nonzero()",
+    "z = x.detach(); y = x * z.histc(3) + x * torch.histogram(z, 3, density=True)[0] + z.histogram(2).bin_edges",
+    "y = x * torch.bincount(x[0].argsort() // 2, x[1].detach(), 3) + x.T[1:].stride(1) + x[1:, 2].storage_offset()",
+    "y = torch.nn.MaxPool1d(2, 1)(x) + torch.nn.AvgPool1d(2, padding=1)(x) * torch.nn.Hardtanh(-0.5, 0.2)(x[:, :2])",
+    "y = sum(torch.autograd.functional.vjp(torch.sin, x, x * 2, create_graph=True)) * x.det()",
     f"{FUNCTION}\ny = Twice.apply(x)",
     "y = torch.nn.BatchNorm3d(3)(x.view(1, 3, 3, 1, 1)) + torch.nn.InstanceNorm3d(1)(x.view(1, 1, 3, 3, 1)).sum()",
     "net = torch.nn.Sequential(torch.nn.BatchNorm1d(3)); net(x)"
@@ -90,3 +97,20 @@ def test_safetensors_files_go_through_minidl(tmp_path):
 
     save_file({"w": minidl.arange(6).view(2, 3).T}, tmp_path / "w.safetensors")
     assert minidl.equal(load_file(tmp_path / "w.safetensors")["w"], minidl.tensor([[0, 3], [1, 4], [2, 5]]))
+
+
+def test_draws_of_classes_follow_their_probabilities(torch):
+    torch.manual_seed(0)
+    probs = torch.tensor([[1.0, 3], [1, 0]])
+    classes = torch.distributions.Categorical(logits=probs.log()).sample([2000])
+    assert classes.float().mean(0).tolist() == pytest.approx([0.75, 0], abs=0.04)
+    assert torch.distributions.Multinomial(2000, probs).sample()[:, 0].tolist() == pytest.approx([500, 2000], abs=80)
+    assert set(torch.zeros(99).random_(2, 4).tolist()) == {2, 3}
+
+
+def test_the_profiler_counts_the_ops(torch):
+    x = torch.ones(3)
+    with torch.autograd.profiler.profile(use_cuda=False) as profile:
+        (x * x * x).exp()
+    rows = profile.key_averages().table().splitlines()[1:]
+    assert dict(row.split()[::2] for row in rows) == {"mul": "2", "exp": "1"}
