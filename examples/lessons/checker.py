@@ -1,13 +1,17 @@
 """Runs the checks in checks.py on your answers, and says what it finds."""
 
+import importlib
 import sys
 import textwrap
 import traceback
 from pathlib import Path
 
-from checks import EXERCISES, WrongAnswer
+from checks import EXERCISES, NotOwnWork, WrongAnswer
 
 import minidl
+
+for _path in sorted(Path(__file__).parent.glob("checks_*.py")):
+    importlib.import_module(_path.stem)
 
 _SOLUTIONS = str(Path(__file__).with_name("solutions"))
 _OTHER_LIBRARIES = ("torch.", "jax.")
@@ -81,9 +85,12 @@ def _watched(function, exercise):
             sys.setprofile(earlier)
         for name, code in calls.items():
             if name.startswith(exercise.forbids + _OTHER_LIBRARIES) or code.co_filename.startswith(_SOLUTIONS):
-                raise WrongAnswer(f"It calls {code.co_name}(), which does the exercise for you. Write it out.")
-        if exercise.needs and not any(name.endswith(f".{exercise.needs}") for name in calls):
-            raise WrongAnswer(f"This exercise asks for an answer that calls {exercise.needs}().")
+                raise NotOwnWork(code.co_name, result)
+        for needed in exercise.needs:
+            if not any(name.endswith(f".{needed}") for name in calls):
+                raise WrongAnswer(f"This exercise asks for an answer that calls {needed}().")
+        if getattr(result, "rule", None):  # the part of the answer that runs later
+            result.rule = _watched(result.rule, exercise)
         return result
 
     return watched

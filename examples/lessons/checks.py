@@ -31,18 +31,25 @@ class WrongAnswer(Exception):
     pass
 
 
+class NotOwnWork(WrongAnswer):
+    def __init__(self, culprit, result):
+        super().__init__(f"It calls {culprit}(), which does the exercise for you. Write it out.")
+        self.result = result
+
+
 class Exercise(NamedTuple):
     check: Callable  # takes the answer, and raises if that is wrong
     forbids: tuple[str, ...]
-    needs: str | None
+    needs: tuple[str, ...]
+    seconds: float
 
 
 EXERCISES = defaultdict(dict)  # by lesson, and then by name
 
 
-def exercise(lesson, forbids=AUTOGRAD, needs=None):
-    """Declare the check of the exercise that has the same name."""
-    return lambda check: EXERCISES[lesson].update({check.__name__: Exercise(check, forbids, needs)})
+def exercise(lesson, forbids=AUTOGRAD, needs=(), seconds=0):
+    """Declare the check of the exercise that has the same name. `seconds` is added to the grader's time limit."""
+    return lambda check: EXERCISES[lesson].update({check.__name__: Exercise(check, forbids, needs, seconds)})
 
 
 def normal(*shape):
@@ -55,6 +62,8 @@ def require(condition, advice):
 
 
 def as_array(x):
+    if isinstance(x, list | tuple):
+        return np.array([as_array(each) for each in x])
     return x.detach().numpy() if isinstance(x, minidl.Tensor) else np.asarray(x)
 
 
@@ -70,10 +79,13 @@ def on_copies(answer, *arguments):
 
 def compare(result, expected, mistakes=(), hint=""):
     """`expected` has each result by name. A mistake is a result's name, the value that it then has, and advice."""
-    results = tuple(result) if isinstance(result, tuple | list) else (result,)
-    is_numeric = all(isinstance(x, minidl.Tensor | float | np.ndarray | np.floating) for x in results)
+    is_several = isinstance(result, tuple) or (isinstance(result, list) and len(expected) > 1)
+    results = tuple(result) if is_several else (result,)
     wanted = f"({', '.join(expected)})" if len(expected) > 1 else next(iter(expected))
-    require(is_numeric and len(results) == len(expected), f"Return {wanted}. Is a `return` missing, or a value?")
+    require(all(x is not None for x in results), f"Return {wanted}. Is a `return` missing, or a value?")
+    require(len(results) == len(expected), f"Return {wanted}. You return {len(results)} in all.")
+    for x in results:
+        require(as_array(x).dtype.kind in "fiu", f"Return {wanted} as numbers, not as a {type(x).__name__}.")
     for name, got, right in zip(expected, map(as_array, results), map(as_array, expected.values()), strict=True):
         if got.shape != right.shape:
             advice = "Is it transposed?" if got.shape == right.shape[::-1] else hint
@@ -121,7 +133,7 @@ def diagnosis(rule, forward, inputs):
         gradcheck(Answer.apply, [x.detach().requires_grad_() for x in inputs])
     except RuntimeError as error:
         return str(error).splitlines()[-1]
-    except TypeError:  # the rule returns arrays
+    except TypeError:  # the rule returns arrays or lists
         pass
     return ""
 
@@ -297,7 +309,7 @@ def TemperedCrossEntropy(answer):
 # Lesson 4
 
 
-@exercise(4, (*AUTOGRAD, "minidl.layers.conv.conv_transpose2d"), needs="conv2d")
+@exercise(4, (*AUTOGRAD, "minidl.layers.conv.conv_transpose2d"), needs=("conv2d",))
 def input_gradient(answer):
     hint = "Flip the taps along both image axes, swap the two channel axes, and pad dy by one less than the taps."
     for x, w in ((normal(2, 2, 4, 5), normal(3, 2, 2, 3)), (normal(1, 2, 4, 4), normal(2, 2, 3, 2))):
@@ -457,8 +469,13 @@ def hessian_times(answer):
     hint = "H @ v is the gradient of the number (gradient of f) . v, so the first gradient must be on the tape."
     mix, w, v = normal(3, 3), normal(3), normal(3)
     for f in (lambda w: (w * w).sum().sin() + w[0] * w[1], lambda w: (mix @ w).tanh().sum()):
+
+        def only_at_w(point, f=f):
+            require(point.equal(w), "That is a finite difference. Call f at w alone, and use create_graph=True.")
+            return f(point)
+
         try:
-            result = answer(f, w.clone().requires_grad_(), v.clone())
+            result = answer(only_at_w, w.clone().requires_grad_(), v.clone())
         except NotImplementedError:
             raise
         except RuntimeError as error:
@@ -477,6 +494,9 @@ def largest_stable_rate(answer):
 @exercise(6)
 def Cube(answer):
     check_function(answer, lambda x: x**3, normal(3).requires_grad_(), checks=(gradcheck, gradgradcheck))
+    x = normal(9) * minidl.tensor([1e-9, 1, 1e9] * 3)
+    slopes = (by_the_tape(cube, minidl.ones_like(x), x)[0] for cube in (answer.apply, lambda x: x**3))
+    require(minidl.allclose(*slopes, rtol=1e-13, atol=0), "That is only close, as a finite difference is. Derive it.")
 
 
 # Lesson 7

@@ -1,19 +1,17 @@
-"""Marks submissions to a lesson with this folder's checks, on fresh inputs, and writes a CSV.
+"""Marks submissions to a lesson with this folder's checks, on fresh inputs, and writes a CSV or Gradescope's JSON.
 
 THIS RUNS THE STUDENTS' CODE, with your rights and with no sandbox. Use a container, or an account that holds nothing.
 """
 
 import argparse
-import ast
 import contextlib
 import csv
-import importlib.util
 import json
+import math
 import os
 import re
 import secrets
 import subprocess
-import symtable
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -21,46 +19,78 @@ from pathlib import Path
 
 from checker import verdict
 from checks import EXERCISES
+from selection import load
 
 import minidl
 
 HERE = Path(__file__).resolve().parent
 LESSONS = {int(path.name.partition("_")[0]): path for path in sorted(HERE.glob("[0-9]*_*.py"))}
-MAX_BYTES, MAX_MEMORY, MAX_NOTE = 50_000_000, 2_000_000_000, 400
+MAX_MEMORY, MAX_NOTE = 2_000_000_000, 400
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("lesson", type=lesson_number, help="its number, or its file's name")
     parser.add_argument("submissions", nargs="+", type=Path, help=".py or .ipynb files, or folders of them")
-    parser.add_argument("--out", required=True, type=Path, metavar="FILE.csv")
+    parser.add_argument("--out", type=Path, metavar="FILE.csv")
+    parser.add_argument("--gradescope", action="store_true", help="write results.json, here or beside --out")
+    parser.add_argument("--weights", nargs="+", action="extend", default=[], metavar="NAME=POINTS", help="default: 1")
     parser.add_argument("--seconds", type=float, default=10, help="the time limit of each exercise (default: 10)")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9), help="repeats an earlier run's inputs")
     options = parser.parse_args(arguments)
+    results = (options.out or Path("marks.csv")).with_name("results.json")
     try:
-        if options.out.suffix.lower() != ".csv":
-            raise ValueError(f"--out must name a .csv file, not {options.out}")
+        if not (options.out.suffix.lower() == ".csv" if options.out else options.gradescope):
+            raise ValueError("--out must name a .csv file, or else give --gradescope")
         if not (0 < options.seconds <= 3600 and options.seed >= 0):
             raise ValueError("--seconds must be above 0 and at most 3600, and --seed must not be negative")
+        weights = weights_of(options.weights, EXERCISES[options.lesson])
         paths = list(dict.fromkeys(path for given in options.submissions for path in find(given, options.lesson)))
-        options.out.open("a").close()  # fail now, and not after all the work
+        if options.gradescope and len(paths) > 1:
+            raise ValueError(f"Hand in one script or notebook, and not {', '.join(path.name for path in paths)}.")
+        if options.out:
+            options.out.open("a").close()  # fail now, and not after all the work
     except (OSError, ValueError) as error:
+        if options.gradescope and results.parent.is_dir():  # that file is all that a student sees
+            results.write_text(json.dumps({"score": 0, "output": str(error), "output_format": "text"}))
         parser.error(str(error))
 
     print(f"Running the code of {len(paths)} submissions, with --seed {options.seed}.", flush=True)
-    names = list(EXERCISES[options.lesson])
-    rows = [["submission", "score", "out_of", *names, "notes"]]
+    rows, out_of = [["submission", "score", "out_of", *weights, "notes"]], total(weights.values())
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:  # a container may have far fewer cores than it sees
-        marks = pool.map(lambda job: mark(*job, options), [(path, name) for path in paths for name in names])
+        marks = pool.map(lambda job: mark(*job, options), [(path, name) for path in paths for name in weights])
         for path in paths:
-            verdicts = {name: next(marks) for name in names}
-            points = [int(is_right) for is_right, _ in verdicts.values()]
+            verdicts = {name: next(marks) for name in weights}
+            points = [weights[name] if is_right else 0 for name, (is_right, _) in verdicts.items()]
             notes = " | ".join(f"{name}: {words}" for name, (is_right, words) in verdicts.items() if not is_right)
-            rows.append([as_text(str(path)), sum(points), len(points), *points, as_text(notes)])
-            print(f"{sum(points)} of {len(points)}  {str(path)!a}", flush=True)
-    with options.out.open("w", encoding="utf-8-sig", newline="") as file:  # the mark at its start tells Excel
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
-    print(f"Wrote {options.out}.")
+            rows.append([as_text(str(path)), total(points), out_of, *points, as_text(notes)])
+            print(f"{total(points)} of {out_of}  {str(path)!a}", flush=True)
+    if options.out:
+        with options.out.open("w", encoding="utf-8-sig", newline="") as file:  # the mark at its start tells Excel
+            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+        print(f"Wrote {options.out}.")
+    if options.gradescope:
+        tests = [
+            {"name": name, "score": score, "max_score": weights[name], "output": words, "output_format": "text"}
+            for score, (name, (_, words)) in zip(points, verdicts.items(), strict=True)
+        ]
+        results.write_text(json.dumps({"score": total(points), "tests": tests}, indent=1))
+        print(f"Wrote {results}.")
+
+
+def weights_of(texts, names):
+    weights = dict.fromkeys(names, 1)
+    for name, _, points in (text.partition("=") for text in texts):
+        if name not in weights or not re.fullmatch(r"\d*\.?\d+", points):
+            raise ValueError(f"--weights takes NAME=POINTS, such as {next(iter(names))}=2.5, for {', '.join(names)}")
+        weights[name] = total([float(points)])
+    return weights
+
+
+def total(points):
+    """A whole sum is written without a decimal point."""
+    found = round(math.fsum(points), 6)
+    return int(found) if found.is_integer() else found
 
 
 def lesson_number(text):
@@ -102,11 +132,12 @@ def mark(path, name, options):
     job = json.dumps([options.lesson, str(path.resolve()), name, options.seed])
     command = [sys.executable, "-c", "import grade, json, sys; grade.judge(*json.loads(sys.argv[1]))", job]
     silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    seconds = options.seconds + EXERCISES[options.lesson][name].seconds
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
-            status = subprocess.run(command, cwd=folder, env=environment, timeout=options.seconds, **silent).returncode
+            status = subprocess.run(command, cwd=folder, env=environment, timeout=seconds, **silent).returncode
         except subprocess.TimeoutExpired:
-            return False, f"it did not finish in {options.seconds:g} s."
+            return False, f"it did not finish in {seconds:g} s."
         try:
             is_right, words = json.loads(Path(folder, "verdict.json").read_bytes())
         except (OSError, ValueError):
@@ -129,71 +160,6 @@ def judge(lesson, path, name, seed):
         minidl.manual_seed(seed)
         result = verdict(EXERCISES[lesson][name], answer)
     out.write_text(json.dumps(result))
-
-
-def load(name, lesson, submission):
-    """Run only what the answer needs: the statements that define it and the names that it uses, and so on.
-
-    A name that the submission does not define comes from the lesson, so a file may hold the answers alone.
-    """
-    given, own = statements(lesson, name), statements(submission, name)
-    defined = set().union(*(binds for _, binds, _ in own))
-    candidates = [each for each in given if not each[1] <= defined] + own
-    needed, size = {name, "*"}, 0
-    while size < len(needed):
-        size = len(needed)
-        needed = needed.union(*(uses for _, binds, uses in candidates if binds & needed))
-    namespace = {"__name__": "submission"}
-    for source, binds, _ in candidates:
-        if binds & needed:
-            try:
-                exec(source, namespace)
-            except Exception:  # as in a notebook, the next cell may still work
-                if name in binds:
-                    raise
-    return namespace[name]
-
-
-def statements(path, name):
-    """Each statement at the top level of a script or notebook: its source, the names that it binds and that it uses."""
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"the file is larger than {MAX_BYTES // 10**6} MB")
-    if path.suffix.lower() == ".ipynb":
-        cells = ["".join(x["source"]) for x in json.loads(path.read_bytes())["cells"] if x["cell_type"] == "code"]
-    else:
-        cells = re.split(r"(?m)^# %%.*", importlib.util.decode_source(path.read_bytes()))
-    found, fault = [], None
-    for part in (part for cell in cells for part in parts(cell)):
-        try:
-            for node in ast.parse(part).body:
-                found.append((source := ast.unparse(node), *names_in(source)))
-                fault = None if name in found[-1][1] else fault
-        except SyntaxError as error:
-            if re.search(rf"(?m)^(def|class) {name}\b", part):
-                fault = SyntaxError(f"{error.msg}: {(error.text or '').strip()}")
-    if fault:
-        raise fault
-    return found
-
-
-def parts(cell):
-    """The cell without a notebook's own commands. If it has a syntax error, it is cut so that the rest survives."""
-    cell = re.sub(r"(?m)^[%!].*", "", cell)
-    try:
-        ast.parse(cell)
-    except SyntaxError:
-        return re.split(r"(?m)^(?=[A-Za-z_])", cell)
-    return [cell]
-
-
-def names_in(source):
-    """The global names that a statement binds, and those that it uses."""
-    tables = [symtable.symtable(source, "submission", "exec")]
-    binds = {x.get_name() for x in tables[0].get_symbols() if x.is_assigned() or x.is_imported()}
-    for table in tables:
-        tables += table.get_children()
-    uses = {x.get_name() for table in tables for x in table.get_symbols() if x.is_global() and x.is_referenced()}
-    return binds | ({"*"} if source.endswith("import *") else set()), uses
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.backend.device import Device, move
+from minidl.explain.arithmetic import worked
 from minidl.explain.entries import Entry, Operation, Values
 from minidl.explain.table import printable
 from minidl.explain.terms import Pieces, Term, gradient_of, number, term_of
@@ -27,10 +28,8 @@ class Equation(NamedTuple):
     def sides(self, drawn: bool = False) -> list[Pieces]:
         """The formula in names, then in numbers if those are few, then its result. A picture has room for matrices."""
         sides: list[Pieces] = [[f"{gradient_of(self.source.name)} {'+=' if self.is_share else '='} {self.term}"]]
-        arrays = [leaf.values for leaf in self.term.leaves() if leaf.op != "number"]
-        is_small = all(x and (x.matrix is not None if drawn else x.fits_a_line) for x in arrays)
-        if self.term.args and self.term.op != "call" and is_small:
-            sides.append(self.term.with_values())
+        if self.result and self.term.args and (found := worked(self.term, self.result, drawn)):
+            return [*sides, found[0].with_values(), [found[1]]]
         return [*sides, [self.result]] if self.result else sides
 
     def __str__(self) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,15 @@ class Values:
         self.mean = float(array.mean(dtype=np.float64)) if array.size else 0.0
         self.std = float(array.std(dtype=np.float64)) if array.size else 0.0
         self.rms = math.hypot(self.mean, self.std)
+        self.digits = 3 if array.size > 1 else 4  # in a picture
+
+    def like(self, shape: tuple[int, ...], digits: int | None = None) -> Values:
+        """The same values in this shape, if they fill it, and to so many digits."""
+        other = copy.copy(self)
+        other.digits = digits or self.digits
+        if self.copy is not None and self.copy.size == math.prod(shape):
+            other.copy = self.copy.reshape(shape)
+        return other
 
     @property
     def fits_a_line(self) -> bool:
@@ -36,7 +47,7 @@ class Values:
     def __str__(self) -> str:
         if self.copy is None or not self.fits_a_line:
             return f"mean {self.mean:.2g}, std {self.std:.2g}"
-        return written(self.copy.tolist())
+        return written(self.copy.tolist(), max(self.digits, 4))
 
     @property
     def matrix(self) -> np.ndarray | None:
@@ -55,20 +66,20 @@ class Values:
         if (matrix := self.matrix) is None:
             cells = [["mean", written(self.mean, 2)], ["std ", written(self.std, 2)]]
         else:
-            largest = abs(matrix[np.isfinite(matrix)].astype(float)).max(initial=0)
-            if (
-                matrix.size > 1 and matrix.dtype.kind == "f" and 1e-300 < largest < 100
-            ):  # all to the largest's last place
-                matrix = matrix.astype(float).round(2 - math.floor(math.log10(largest)))
-            cells = [[written(value, 3 if matrix.size > 1 else 4) for value in row] for row in matrix.tolist()]
+            cells = [[written(value, self.digits) for value in row] for row in matrix.tolist()]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         return [" ".join(map(str.rjust, row, widths)) for row in cells]
 
 
 def written(value: list | float, digits: int = 4) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(written, value))}]"
+        return f"[{', '.join(written(each, digits) for each in value)}]"
     return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else str(value)  # adding 0 turns -0 into 0
+
+
+def rounded(array: Any, digits: int) -> np.ndarray:
+    """What a reader gets who types in the printed numbers."""
+    return np.reshape([float(written(x + 0, digits)) for x in array.ravel().tolist()], array.shape)
 
 
 class Entry:
@@ -78,6 +89,8 @@ class Entry:
         self.op, self.inputs, self.shape, self.dtype = op, inputs, tensor.shape, tensor.dtype
         self.requires_grad = tensor.requires_grad
         self._origin, self._default_name = origin, default_name
+        self._label: str | None = None  # from the program's variables
+        self._labels: Container[str] = ()  # all those of the tape
         self._values = Values(tensor._array)
         self._gradient: Values | None = None
         self._total: Array = 0  # the sum of all that an input has received
@@ -109,14 +122,17 @@ class Entry:
         """Whether this is a plain number in a formula, which needs no row or box of its own."""
         if self._is_literal:
             return True
-        return self.op == "input" and not (self.shape or self.requires_grad or self._is_named or self._operation)
+        is_called = self._is_named or self._label
+        return self.op == "input" and not (self.shape or self.requires_grad or is_called or self._operation)
 
     @property
     def name(self) -> str:
-        """The tensor's `name`, its name in a model, or its number on the tape."""
+        """The tensor's `name`, its name in a model, the variable that held it, or its number on the tape."""
         if self._is_named:
             return str(self._attributes["name"])
-        return str(self._values) if self._is_number else self._default_name
+        if self._is_number:
+            return str(self._values)
+        return self._label or self._default_name + "'" * (self._default_name in self._labels)
 
     @property
     def formula(self) -> str:
@@ -160,6 +176,7 @@ class Operation:
     device: Device = CPU
     extras: list[tuple[Values, tuple[int, ...], np.dtype]] = field(default_factory=list)  # its further outputs
     sent: list[Values | None] = field(default_factory=list)  # to each input, in the last backward pass
+    code: str = ""  # the source of a Function's backward
     stages: list[Operation] = field(default_factory=list)  # a norm's, which a picture may show in its place
     stage: Entry | None = None  # if it is one of those: the result that it helps to make
 

@@ -12,6 +12,7 @@ from minidl.explain.derivation import Equation, backward_terms, forward_terms, i
 from minidl.explain.entries import Entry, Operation, Values
 from minidl.explain.table import printable
 from minidl.explain.terms import Term, number
+from minidl.explain.textbook import Lesson, lesson_for
 from minidl.explain.viewer import Call, Origin
 from minidl.tensor.primitive import Kind
 
@@ -71,6 +72,10 @@ class Box:
         return isinstance(self.group, Call | Origin) and len(self.operations) > 1
 
     @property
+    def _is_the_users(self) -> bool:
+        return isinstance(self.group, Call) and not type(self.group.layer).__module__.startswith("minidl.")
+
+    @property
     def _has_rules(self) -> bool:
         return all(each.op for each in self.operations if each.output.requires_grad)
 
@@ -80,14 +85,21 @@ class Box:
         return [share for entry, share in pairs if share and entry is source.entry]
 
     @cached_property
+    def lesson(self) -> Lesson | None:
+        if not self._is_folded or self._is_the_users:
+            return None
+        return lesson_for(self.function, self.operations, [x.entry for x in self.sources], incoming(self.entry))
+
+    @cached_property
     def equations(self) -> dict[Box, Equation]:
         """For each source that it sent a gradient to."""
         reached, dy = [source for source in self.sources if self.shares(source)], incoming(self.entry)
-        terms = self._backward_terms(dy) if reached else {}
+        terms = {x: term for x, (term, _) in self._backward_terms(dy).items()} if reached else {}
+        terms |= {self.lesson.source: self.lesson.term} if self.lesson else {}
         return {
             source: Equation(
                 source.entry,
-                terms[source.entry][0] if source.entry in terms else unopened(self.function, dy),
+                terms.get(source.entry) or unopened(self.function, dy),
                 total(self.shares(source)),
                 is_share=sum(bool(user.shares(source)) for user in source.users) > 1,
             )
@@ -150,7 +162,7 @@ def boxes(operations: Sequence[Operation], results: Collection[Entry], fold: boo
     made = []
     for each in reversed(operations):
         entry, group, users = each.output, _group(each, fold), uses[each.output]
-        is_result = entry in results or entry._is_named
+        is_result = entry in results or entry._is_named or bool(entry._label)
         is_private = isinstance(group, Call) or (each.origin.function and endings[each.origin] is not entry)
         if not users and is_private and not (is_result or entry._gradient or entry._tensor() is not None):
             continue  # a by-product that minidl made and dropped

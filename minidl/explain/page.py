@@ -21,7 +21,7 @@ class Page:
         template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
         marks, steps = "\n".join(map(_svg, scene.marks)), "\n".join(map(_step, scene.steps))
         width, height = map(math.ceil, scene.size)
-        self._height = min(height + 200, 720)  # with room for the formulas
+        self._height = min(height + 360, 720)  # with room for the formulas
         self.html = template.substitute(width=width, height=height, font_size=FONT_SIZE, marks=marks, steps=steps)
 
     def _repr_html_(self) -> str:
@@ -52,6 +52,8 @@ def _step(box: Box) -> str:
     for equation in box.equations.values():
         sides = dict.fromkeys(map(_side, equation.sides(drawn=True)))
         lines.append(f'<p><span class="side">{_EQUALS.join(sides)}</span></p>')
+    lines += [f'<p class="words">{box.lesson.words}</p>'] if box.lesson else []
+    lines += [f"<pre>{html.escape(each.code)}</pre>" for each in box.operations if each.code]
     place = "  ".join(filter(None, [box.layer, box.entry.line]))
     heading = f"<h2>{html.escape(box.title)}  <small>{html.escape(printable(place))}</small></h2>"
     return f"<section>{heading}{''.join(lines)}</section>"

@@ -37,7 +37,8 @@ class Scene(NamedTuple):
 def compose(graph: Sequence[Box]) -> Scene:
     steps = [box for box in reversed(graph) if box.equations]
     turn = {box: i for i, box in enumerate(steps, 1)}
-    contents = {box: _contents(box, turn) for box in graph}
+    upright = any(map(_multiplies_a_vector, graph))
+    contents = {box: _contents(box, turn, upright) for box in graph}
     labels = {(source, box): _label(box.slopes.get(source, [])) for box in graph for source in box.sources}
     label_sizes = {
         (source, box): (max([2, *map(len, lines)]) * _CHARACTER, len(lines) * _LINE + 12 * (source in box.equations))
@@ -64,10 +65,18 @@ def compose(graph: Sequence[Box]) -> Scene:
     return Scene(_moved(marks, _MARGIN, _MARGIN), size, steps)
 
 
-def _contents(box: Box, turn: dict[Box, int]) -> tuple[list[Mark], Size]:
+def _multiplies_a_vector(box: Box) -> bool:
+    """As in W @ v. Then all vectors are drawn as columns."""
+    columns = [each.inputs[1] for each in box.operations if each.name == "matmul" and each.output.shape[-1] == 1]
+    return any(x.op == "reshape" and len(x.inputs[0].shape) == 1 for x in columns)
+
+
+def _contents(box: Box, turn: dict[Box, int], upright: bool) -> tuple[list[Mark], Size]:
     """The title, the layer and shape, the value and the gradient, with room for each state of the gradient."""
-    entry, gradients = box.entry, list(_gradients(box, turn))
-    arrays = [entry._values, *(values for values, _ in gradients)]
+    entry = box.entry
+    shape = (*entry.shape, 1) if upright and len(entry.shape) == 1 else entry.shape
+    own, gradients = entry._values.like(shape), [(each.like(shape), steps) for each, steps in _gradients(box, turn)]
+    arrays = [own, *(values for values, _ in gradients)]
     room = max(_TITLE_WIDTH, *(len(values.rows()[0]) + 1 for values in arrays))
     notes = [printable(box.layer)] if box.operations and box.layer and not box.operations[0].stage else []
     notes += [str(entry.shape)] if entry._values.matrix is None else []
@@ -79,8 +88,8 @@ def _contents(box: Box, turn: dict[Box, int]) -> tuple[list[Mark], Size]:
     for line in notes:
         marks.append(_text(_PADDING, y, line, GREY))
         y += _LINE
-    marks += _array(entry._values, y + 2, BLUE)
-    y += len(entry._values.rows()) * _LINE + 4
+    marks += _array(own, y + 2, BLUE)
+    y += len(own.rows()) * _LINE + 4
     for values, steps in gradients:
         marks += [mark._replace(steps=steps) for mark in _array(values, y + 2, RED)]
     y += len(gradients[-1][0].rows()) * _LINE + 4 if gradients else 0

@@ -25,7 +25,7 @@ class BackwardStep:
         self.op, self.entry = node.name, entry  # an op from before the `with` block has no entry
         self.received: list[Tensor | None] = list(outgoing)
         rules = node.op.rules_for([each is not None for each in outgoing]) if node.op else []
-        self.rule = "\n".join(map(_source, rules))
+        self.rule = "\n".join(map(source_of, rules))
         self._shared = shared  # the entries that several ops use
 
     @property
@@ -57,7 +57,7 @@ class BackwardStep:
         return title + "\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def _source(function: Any) -> str:
+def source_of(function: Any) -> str:
     try:
         return textwrap.dedent(inspect.getsource(function)).rstrip()
     except (OSError, TypeError):  # typed at a prompt, or compiled

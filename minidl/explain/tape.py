@@ -7,22 +7,25 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from minidl.autograd.function import _FunctionOp
 from minidl.backend.device import Array
 from minidl.explain import graph
 from minidl.explain.entries import Entry, Operation, Values
 from minidl.explain.stages import in_stages
-from minidl.explain.stepping import BackwardStep
+from minidl.explain.stepping import BackwardStep, source_of
 from minidl.explain.table import Table
-from minidl.explain.viewer import Call, Origin, Viewer
+from minidl.explain.variables import Labels, variables
+from minidl.explain.viewer import Call, Origin, Viewer, users_frame
 from minidl.layers.module import Module
 from minidl.layers.parameter import Parameter
 from minidl.ops.creation import _draw
 from minidl.ops.indexing import _assign
 from minidl.ops.normalization import _standardize
+from minidl.ops.reductions import _extreme
 from minidl.ops.shapes import _detach
 from minidl.tensor import Tensor
 from minidl.tensor.backward import backward_steps, modes_of_a_pass, seed
@@ -73,6 +76,8 @@ class Tape(Viewer):
         self._last_pass: dict[Module, list[Call]] = {}  # of each outermost layer: the calls in it
         self._weights: dict[int, tuple[str, Tensor, Array]] = {}  # as they were in that pass
         self._updates: list[tuple[str, float]] = []
+        self._labels, self._prefix = Labels(), ""
+        self._home: Any = None  # the frame of the `with` block, while that runs
 
     # Reading it
 
@@ -88,7 +93,7 @@ class Tape(Viewer):
     def __getitem__(self, key: int | str) -> Entry:
         if not isinstance(key, str):
             return list(self)[key]
-        named = {entry.name: entry for entry in self}
+        named = {entry._default_name: entry for entry in self} | {entry.name: entry for entry in self}
         if key not in named:
             raise KeyError(f"no tensor on this tape is named {key!r}. Name one with tensor.name = {key!r}.")
         return named[key]
@@ -192,12 +197,18 @@ class Tape(Viewer):
     def _saw(self, op: Op, inputs: Sequence[Tensor], outputs: list[Any], settings: OpSettings) -> None:
         origin, y = self._origin(), outputs[0]
         sources = [self._entry_for(x, origin) for x in inputs]
+        self._label(inputs)
         self._op_count += 1
-        entry = self._add(y, Entry(y, op.name, sources, origin, f"t{self._op_count}"))
-        entry._operation = operation = Operation(op.name, sources, entry, origin, device=y.device)
+        name = ("max" if settings["largest"] else "min") if op is _extreme else op.name
+        entry = self._add(y, Entry(y, name, sources, origin, f"t{self._op_count}"))
+        entry._operation = operation = Operation(name, sources, entry, origin, device=y.device)
         self._operations.append(operation)
+        if isinstance(op, _FunctionOp):
+            operation.code = source_of(op.function.backward)
+        else:
+            operation.settings = settings
         if op.kind is not Kind.OTHER and hasattr(op, "rules"):
-            operation.op, operation.settings = op, settings
+            operation.op = op
             operation.extras = [(Values(x._array), x.shape, x.dtype) for x in outputs[1:]]
             for name, x in zip(op.output_names[1:], outputs[1:], strict=False):
                 self._note_offshoot(x, name, inputs)
@@ -222,6 +233,11 @@ class Tape(Viewer):
         if not self._running:
             self._model_names = {id(x): name for name, x in [*layer.named_parameters(), *layer.named_buffers()]}
             self._weights |= {id(p): (name, p, p._array.copy()) for name, p in layer.named_parameters()}
+            is_unclear = Call(layer, "").is_innermost or any(
+                other is not layer and any(True for _ in other.parameters()) for other in self._last_pass
+            )
+            variable = self._variables(Module).get(id(layer))
+            self._prefix = f"{variable}." if variable and is_unclear else ""
             self._last_pass[layer] = []
         first = len(self._entries)
         result = super().call_layer(layer, call)
@@ -235,9 +251,28 @@ class Tape(Viewer):
             self._results[call] = self._entry_of(output) or self._add_input(output, self._origin())
             self._last_pass[self._running[0].layer].append(call)
 
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._home = users_frame()
+        return self
+
     def __exit__(self, *_: object) -> None:
         super().__exit__()
-        self._updates, self._weights, self._offshoots = self._update_ratios(), {}, {}
+        self._label([x for entry in self._entries if (x := entry._tensor()) is not None])
+        self._updates, self._weights, self._offshoots, self._home = self._update_ratios(), {}, {}, None
+
+    def _variables(self, kind: type) -> dict[int, str]:
+        """Those of the code that runs now and, before them, those of the `with` block."""
+        return {} if self._home is None else variables(users_frame(), kind) | variables(self._home, kind)
+
+    def _label(self, tensors: Sequence[Tensor]) -> None:
+        unlabelled = [(x, entry) for x in tensors if (entry := self._entry_of(x)) and not entry._label]
+        names = self._variables(Tensor) if unlabelled else {}
+        for x, entry in unlabelled:
+            if x.name is not None:
+                self._labels.owners.setdefault(x.name, weakref.ref(x))
+            elif id(x) in names:
+                entry._label = self._labels.claim(names[id(x)], entry if entry.inputs else x)
 
     def _entry_of(self, tensor: Tensor) -> Entry | None:
         entry = self._by_id.get(id(tensor)) if tensor._node is None else self._by_node.get(tensor._node)
@@ -257,6 +292,7 @@ class Tape(Viewer):
         is_number = tensor._is_literal or not (tensor.ndim or tensor.requires_grad or making)
         self._input_count += name is None and not is_number
         entry = self._add(tensor, Entry(tensor, kind, [], origin, name or f"in{self._input_count}"))
+        entry._label = name and self._labels.claim(self._prefix + name, tensor)
         if making is not None:
             entry._operation = Operation(*making, entry, origin)
             self._operations.append(entry._operation)
@@ -284,6 +320,7 @@ class Tape(Viewer):
 
     def _add(self, tensor: Tensor, entry: Entry) -> Entry:
         self._entries.append(entry)
+        entry._labels = self._labels.owners
         if tensor._node is None:
             self._by_id[id(tensor)] = entry
         else:
@@ -312,6 +349,7 @@ def _note_gradients(operation: Operation, incoming: Tensor, outgoing: Sequence[T
 def _open(norm: Operation, x: Array, label: str, dy: Tensor | None = None) -> None:
     """Give a norm its stages, from a tape of their own. With `dy`, they get their gradients."""
     with switched(watchers, ()), switched(backward_pass, False), enable_grad(), Tape() as tape:
+        tape._home = None  # these names are not the program's
         y = in_stages(Tensor(x, requires_grad=norm.output.requires_grad), label, **norm.settings)
         if dy is not None:
             y.backward(dy.detach())

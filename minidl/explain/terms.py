@@ -7,6 +7,7 @@ that any console can print them.
 from __future__ import annotations
 
 import math
+import re
 from typing import Any, NamedTuple
 
 from minidl.explain.entries import Values, written
@@ -22,10 +23,11 @@ _INFIX |= {"matmul": ("@", _PRODUCT), "floor_divide": ("//", _PRODUCT), "remaind
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {name: (sign, _COMPARISON) for name, sign in _TESTS.items()}
 _PREFIX = {"neg": "-", "bitwise_not": "~"}
+_A_FORMULA = re.compile(r"[-+*/@^%&|~<>=\s·×²\N{MINUS SIGN}]")  # as a name, it needs brackets
 
 
 class Term(NamedTuple):
-    op: str  # an op's name; or "name", "gradient", "number" or "call"
+    op: str  # an op's name; or "name", "gradient", "applied" (a function of a name), "number" or "call"
     shape: Shape
     args: tuple[Term, ...] = ()
     about: Any = None  # a leaf's text or number, or the setting that is worth writing
@@ -37,9 +39,6 @@ class Term(NamedTuple):
     def with_values(self) -> Pieces:
         """The formula with each name replaced by its values."""
         return _spelled(self, with_values=True)[0]
-
-    def leaves(self) -> list[Term]:
-        return [leaf for arg in self.args for leaf in arg.leaves()] if self.args else [self]
 
 
 def number(value: float, shape: Shape = ()) -> Term:
@@ -55,7 +54,7 @@ def term_of(op: str, args: list[Term], shape: Shape, settings: OpSettings | None
     settings, first = settings or {}, args[0] if args else number(0)
     keeps_order = [n for n in first.shape if n != 1] == [n for n in shape if n != 1]
     if op in ("cast", "copy", "overwrite") or (op in ("reshape", "sum", "spread", "expand") and keeps_order):
-        return first._replace(shape=shape)
+        return _reshaped(first, shape)
     if op == "permute":
         return _permuted(first, settings["order"], shape)
     if op == "sum":
@@ -63,7 +62,7 @@ def term_of(op: str, args: list[Term], shape: Shape, settings: OpSettings | None
         about = None if math.prod(shape) == 1 else axes[0] if len(axes) == 1 else tuple(axes)
         return Term(op, shape, (first,), about)
     if op in ("spread", "expand"):
-        return Term("broadcast", shape, (first,))
+        return _repeated(first, shape, settings.get("axes", ()))
     if op == "relu_gradient":
         op, args = "keep", [first, term_of("gt", [args[1], number(0)], shape)]
     if op == "index":
@@ -73,6 +72,22 @@ def term_of(op: str, args: list[Term], shape: Shape, settings: OpSettings | None
     if op in ("add", "sub", "mul", "keep", "div", "pow"):
         return _arithmetic("mul" if op == "keep" else op, first, args[1], shape)
     return Term(op, shape, tuple(args))
+
+
+def _reshaped(x: Term, shape: Shape) -> Term:
+    """Down to the names, so that a vector is printed as a column where it acts as one."""
+    is_elementwise = x.op != "matmul" and x.op in (*_INFIX, *_PREFIX, "pow")
+    args = (_reshaped(arg, shape) if is_elementwise and arg.shape == x.shape else arg for arg in x.args)
+    return x._replace(shape=shape, args=tuple(args))
+
+
+def _repeated(x: Term, shape: Shape, axes: Shape) -> Term:
+    """A "stretch" is a broadcast that NumPy would not do unasked, so it is never left out."""
+    padded = (1,) * (len(shape) - len(x.shape)) + x.shape
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape)) if axes else padded
+    axes = tuple(axis for axis, n in enumerate(shape) if kept[axis] != n)
+    about = None if math.prod(kept) == 1 else axes[0] if len(axes) == 1 else axes
+    return Term("broadcast" if kept == padded else "stretch", shape, (_reshaped(x, kept),), about)
 
 
 def _permuted(x: Term, order: Shape, shape: Shape) -> Term:
@@ -137,11 +152,12 @@ def _spelled(term: Term, with_values: bool) -> tuple[Pieces, int]:
 
     op, about = term.op, term.about
     if op == "number":
-        return [written(about)], _SIGN if about < 0 else _ATOM
-    if op in ("name", "gradient") and with_values and term.values:
+        return [written(about, term.values.digits if term.values else 4)], _SIGN if about < 0 else _ATOM
+    if not term.args and with_values and term.values:
         return [term.values], _SIGN if term.values.mean < 0 and not term.values.has_brackets else _ATOM
-    if op in ("name", "gradient"):
-        return [about], _SIGN if "/" in about else _ATOM
+    if op in ("name", "gradient", "applied"):
+        is_formula = op == "name" and _A_FORMULA.search(about)
+        return [about], _SIGN if op == "gradient" else _COMPARISON if is_formula else _ATOM
     if op in _INFIX:
         sign, binding = _INFIX[op]
         left, right = (arg.op for arg in term.args)
@@ -162,4 +178,5 @@ def _spelled(term: Term, with_values: bool) -> tuple[Pieces, int]:
         return [*inner(0, _ATOM), "[", *(listed(1) or [about]), "]"], _ATOM
     if op == "call":
         return [f"{printable(about)}(", *listed(0), ")"], _ATOM
+    op = "broadcast" if op == "stretch" else op
     return [f"{op}(", *listed(0), ")" if about is None else f", {about})"], _ATOM

@@ -51,6 +51,14 @@ class Origin(NamedTuple):
         return str(self.calls[-1]) if self.calls else ""
 
 
+def users_frame() -> Any:
+    """The innermost frame that is not minidl's."""
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+        frame = frame.f_back
+    return frame
+
+
 class Viewer(Watcher):
     """Shows a forward pass as its author thinks of it: without the ops that make constants, write or run in rules."""
 
@@ -96,7 +104,8 @@ class Viewer(Watcher):
         frame: Any = inspect.currentframe()
         names = []  # of minidl's own functions that are running, innermost first
         stack: list[Any] = []
-        while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+        users = users_frame()
+        while frame is not users:
             names += [] if "<locals>" in frame.f_code.co_qualname else [frame.f_code.co_name]  # not decorators
             stack.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back

@@ -40,6 +40,7 @@ WRONG = {
             (None, by_autograd("x.sigmoid()"), "It calls grad()"),
             (None, "x.requires_grad_().sigmoid().backward(dy); return x.grad", "It calls backward()"),
             (None, "return minidl.autograd.functional.jvp(minidl.sigmoid, x, dy)[1]", "It calls jvp()"),
+            ("dy * y * (1 - y)", "[1.0] * len(x)", "dx[0] must be"),
             ("return dy", "dy", "Is a `return` missing"),
         ],
         "divide_backward": [("-dy * a", "dy * a", "wrong sign"), ("dy / b,", "dy / b.abs(),", "wrong sign")],
@@ -140,13 +141,17 @@ WRONG = {
             (", create_graph=True", "", "first gradient must be on the tape"),
             (None, "return hvp(f, w, v)[1]", "It calls hvp()"),
             (None, "return hessian(f, w) @ v", "It calls hessian()"),
+            (None, "return grad(f(w + 1e-6 * v) - f(w - 1e-6 * v), w)[0] / 2e-6", "finite difference"),
         ],
         "largest_stable_rate": [
             ("2 * features.T", "features.T", "the 2 from the square"),
             (None, "return rate_from_the_tape(features)", "NameError"),
             (None, "return hessian(lambda w: (features @ w).square().mean(), variable(2))", "It calls hessian()"),
         ],
-        "Cube": [("x**2", "x.detach() ** 2", "second derivative")],
+        "Cube": [
+            ("x**2", "x.detach() ** 2", "second derivative"),
+            ("3 * x**2", "((x + 1e-4) ** 3 - (x - 1e-4) ** 3) / 2e-4", "finite difference"),
+        ],
     },
     7: {
         "adam_step": [
@@ -169,6 +174,32 @@ WRONG = {
             (None, "return nn.Dropout(p).train(training)(x)", "does the exercise for you"),
         ],
         "dropout_backward": [(" / (1 - p)", "", "also scaled"), (" * kept", "", "did not move the loss")],
+    },
+    8: {
+        "backward": [
+            ("gradient if source.grad is None else source.grad + gradient", "gradient", "gets the sum"),
+            ("source.grad + gradient", "source.grad.__iadd__(gradient)", "changed it for both"),
+        ],
+        "linear": [
+            ("dy.sum(0)", "dy.mean(0)", "not their mean"),
+            (None, "import stand_ins; return stand_ins.linear(x, w, b)", "does the exercise for you"),
+            ("dy.sum(0)", "__import__('minidl').tensor(dy).sum(0)", "does the exercise for you"),
+        ],
+        "conv2d": [
+            ("dx[part] +=", "dx[part] =", "overlap"),
+            ("x.data[part], w.data[tap]", "x.data[part], w.data[..., ::-1, ::-1][tap]", "flipped"),
+        ],
+        "batch_norm": [
+            ("values.mean((0, 2, 3)", "values.mean(0", "over its pixels too"),
+            (" - y * mean(dy * y)", "", "through s is missing"),
+            ("dx = gain * ", "dx = ", "comes after the norm"),
+        ],
+        "softmax_loss": [
+            (" / len(labels)", "", "divided by N"),
+            (" - scores.data.max(1, keepdims=True)", "", "Subtract each row's maximum"),
+        ],
+        "adam_step": [(" / (1 - 0.9**t)", "", "correction of m"), (" = state[w] = ", " = ", "Keep m, v and t")],
+        "classify": [(None, "return labels[:1000]", "an answer that calls backward()")],
     },
 }
 

@@ -84,3 +84,21 @@ def test_the_first_lesson_points_at_pieces_that_the_engine_has():
     assert len(pieces) == 7
     for name, path in pieces:
         assert re.search(rf"(?m)^(def|class) {name}\b", (FOLDER.parents[1] / path).read_text("utf-8"))
+
+
+def test_a_right_answer_may_be_a_list(run):
+    assert "sigmoid_backward: right." in run(
+        filled_in(1, {"sigmoid_backward": ("dy * y * (1 - y)", "list(dy * y * (1 - y))")})
+    )
+
+
+@pytest.mark.slow
+def test_a_student_who_is_stuck_can_still_train_but_gets_no_mark_for_it(run):
+    stages = [name for name in WRONG[8] if name != "classify"]
+    source = filled_in(
+        8,
+        dict.fromkeys(stages, (None, "raise NotImplementedError"))
+        | {"classify": ("0.01, 0.01, 0.01, 0.005, 0.002", "0.01,")},
+    )
+    output = run(source.replace("exercises.check(classify)", "from stand_ins import *\nexercises.check(classify)"))
+    assert re.search(r"It got [78]\d.\d% right", output) and "0 of 7 exercises" in output

@@ -81,7 +81,7 @@ def test_each_result_of_a_folded_layer_and_each_turn_of_a_loop_has_a_box():
         y = a * b
         for _ in range(2):
             y = y.mean(0, keepdim=True)
-    assert list(arrows(tape, True).values()) == [["x"], ["t1"], ["t1"], ["t2", "t3"], ["t4"], ["t6"]]
+    assert list(arrows(tape, True).values()) == [["x"], ["h"], ["h"], ["a", "b"], ["y"], ["y_2"]]
 
 
 def test_batch_norm_opens_into_its_mean_and_variance(device):

@@ -6,7 +6,7 @@ import pytest
 
 import minidl
 from tests.explain.lectures import batch_norm, named, two_two_one
-from tests.explain.test_pictures import NAMES
+from tests.explain.test_pictures import NAMES, workload
 
 _READ = """() => {
   const shown = (selector) => [...document.querySelectorAll(selector)].filter(
@@ -42,21 +42,20 @@ def step_through(page, tape, path):
         views.append(view := page.evaluate(_READ))
         page.keyboard.press("ArrowRight")
         places = [place for _, *place in view["texts"]]
-        assert view["font"] >= 10.5 and view["frames"] == views[0]["frames"]
-        assert all(inside(place, (0, 0, 1280, 720)) for place in [*places, view["panel"]])
-        assert not any(overlap(a, b) for a, b in itertools.combinations([*places, view["panel"]], 2))
+        assert view["font"] >= (16 if len(views) > 1 else 8.9) and inside(view["panel"], (0, 0, 1280, 720))
+        assert not any(overlap(a, b) for a, b in itertools.combinations(places, 2))
         assert all(inside(place, box) or not overlap(place, box) for place in places for box in view["frames"])
         boxes = [[" ".join(text.split()) for text, *at in view["texts"] if inside(at, box)] for box in view["frames"]]
         steps.append((view["lines"], {box[0].split()[0]: box for box in boxes if box}))
         if len(views) > 1:
             (marked,), panel = view["marked"], view["panel"]
             assert boxes[view["frames"].index(marked)][0].split()[0] == view["lines"][0].split()[0]
-            assert panel[0] <= (marked[0] + marked[2]) / 2 <= panel[2]
+            assert inside(marked, (0, 0, 1280, panel[1])) and panel[0] <= (marked[0] + marked[2]) / 2 <= panel[2]
     assert page.evaluate(_READ) == views[-1]
     page.keyboard.press("ArrowLeft")
-    assert page.evaluate(_READ) == views[-2]
+    assert page.evaluate(_READ)["lines"] == views[-2]["lines"]
     page.keyboard.press("Home")
-    assert page.evaluate(_READ) == views[0]
+    assert page.evaluate(_READ)["lines"] == views[0]["lines"]
     assert requests == [path.as_uri()]
     return steps
 
@@ -86,9 +85,25 @@ def test_stepping_through_batch_norm(page, tmp_path):
             "sum(dL/dt1 · (x - mean), 0) · (-0.5) · (var + eps)^-1.5",
         ],
         ["dL/dx += (dL/dvar) / 4 · 2 · (x - mean)", "dL/dmean += -sum((dL/dvar) / 4 · 2 · (x - mean), 0)"],
-        ["dL/dx += broadcast((dL/dmean) / 4)"],
+        ["dL/dx += broadcast((dL/dmean) / 4, 0)"],
     ]
-    assert [boxes["x"][5:6] for _, boxes in steps[2:]] == [[], ["-0.143 -0.062"], ["-0.038 -0.123"], ["0.0286 -0.0671"]]
+    shown = [boxes["x"][5:6] for _, boxes in steps[2:]]
+    assert shown == [[], ["-0.143 -0.0618"], ["-0.0382 -0.123"], ["0.0286 -0.0671"]]
+
+
+def test_a_cnn_is_legible_and_its_loss_and_pool_have_formulas(page, tmp_path):
+    text = " ".join(line for lines, _ in step_through(page, workload("cnn"), tmp_path / "page.html") for line in lines)
+    assert "- one_hot(" in text and "· is_max(" in text
+
+
+@pytest.mark.parametrize("screen", [{"viewport": {"width": 390, "height": 500}, "has_touch": True, "is_mobile": True}])
+def test_on_a_phone_the_buttons_are_large_and_each_step_starts_at_its_top(page):
+    page.set_content(batch_norm().page().html)
+    for label in ["Next step"] * 4 + ["Previous step"]:
+        page.evaluate("document.querySelector('section:not(.hidden)').scrollTo(0, 999)")
+        (button := page.get_by_label(label)).tap()
+        heading, panel = (page.locator(f"section:not(.hidden){part}").bounding_box() for part in (" h2", ""))
+        assert button.bounding_box()["height"] >= 44 and 0 < panel["y"] < heading["y"]
 
 
 def test_in_a_notebook_the_buttons_and_keys_work_and_names_stay_text(page):

@@ -58,7 +58,7 @@ def test_a_tensor_written_in_place_gets_a_new_row():
         second += first
         second.sum()
     assert [e.value.tolist() for e in tape if e.name == "x"] == [[1], [5]]
-    assert tape[-2].formula == "add(t2, t1)" and tape[-1].inputs == [tape[-2]] and tape[-1].value == 12
+    assert tape[-2].formula == "add(second, first)" and tape[-1].inputs == [tape[-2]] and tape[-1].value == 12
 
 
 def test_a_tape_keeps_no_activation_or_node_alive():
@@ -167,3 +167,17 @@ def test_summary_counts_and_leaves_the_model_alone():
     assert model[1][0].num_batches_tracked.item() == 0
     with pytest.raises(TypeError, match="example batch"):
         summary(model, (1, 3))
+
+
+def test_tensors_and_layers_are_called_by_their_variables():
+    first, second, x, rate = nn.Linear(2, 2, False), nn.Linear(2, 2, False), minidl.ones(1, 2), minidl.tensor(0.5)
+    with minidl.Tape() as tape:
+        h = first(x)
+        h = second(h)
+        t5 = h.exp() * rate
+    names = ["first.weight", "t1", "x", "h", "second.weight", "t3", "h_2", "t5'", "rate", "t5"]
+    assert [entry.name for entry in tape] == names
+    assert tape["t2"] is tape["h"] and tape["t5"].value.tolist() == t5.tolist()
+    with minidl.Tape() as tape:
+        nn.Linear(2, 2)(nn.Linear(2, 2)(x))
+    assert [entry.name for entry in tape if entry.op == "parameter"] == ["weight", "bias", "weight_2", "bias_2"]
