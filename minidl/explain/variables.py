@@ -11,9 +11,9 @@ def variables(frame: FrameType, kind: type) -> dict[int, str]:
     """By its id, the name of each object of this kind that the frame's code sees as a variable."""
     local = frame.f_locals
     named = itertools.chain(list(frame.f_globals.items()), list(local.items()))
-    found = {id(x): name for name, x in reversed([*named]) if isinstance(x, kind) and name[:1].isalpha()}
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        local.clear()  # it is a copy that the frame keeps, and would keep tensors alive
+    found = {id(x): name for name, x in reversed([*named]) if issubclass(type(x), kind) and name[:1].isalpha()}
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.gettrace() is None:
+        local.clear()  # it is a copy that would keep tensors alive, and that only a debugger writes back
     return found
 
 

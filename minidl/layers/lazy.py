@@ -31,7 +31,8 @@ class _Lazy(Module):
     _axis: int  # of the input
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._build = type(self).__bases__[1], args, kwargs
+        classes = type(self).__mro__
+        self._build = classes[classes.index(_Lazy) + 1], args, kwargs
         vars(self).update(vars(self._plain(None)))
         setattr(self, self._size_name, 0)
         for name, parameter in self.named_parameters():

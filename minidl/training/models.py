@@ -8,11 +8,14 @@ from typing import Any
 
 from minidl import layers as nn
 from minidl.backend.random import default_generator, host_stream
+from minidl.layers.lazy import _Lazy
 from minidl.layers.norm.base import check_number
+from minidl.layers.norm.statistics import in_modes
 from minidl.ops.creation import randn, zeros
 from minidl.support import loading
 from minidl.support.specs import Given, as_name, build, own_builder, parameters_of, parse_spec
 from minidl.tensor import Tensor
+from minidl.tensor.modes import no_grad
 from minidl.tensor.places import Shape
 
 MakeNorm = Callable[..., nn.Module]  # from one sample's shape, and `feature_axis` if that is not 1
@@ -223,6 +226,9 @@ def _build_own(text: str, shape: Shape, num_classes: int, norm: str | None) -> n
     if not isinstance(model, nn.Module):
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise TypeError(f"{name} must give a minidl.nn.Module, but gave a {kind}. Name PyTorch code as file.py:Name.")
+    if any(isinstance(layer, _Lazy) for layer in model.modules()):
+        with no_grad(), in_modes(model, training=()):
+            model(zeros(2, *shape))
     if norm and "norm" not in asked:
         nn.replace_norms(model, norm, example=zeros(2, *shape), verbose=False)
     return model

@@ -2,6 +2,7 @@ import pytest
 
 import minidl
 from minidl import nn
+from minidl.training import build_model
 
 X = minidl.randn(5, 4, 6, 6)
 
@@ -35,6 +36,10 @@ def test_a_state_gives_it_its_shape():
     source, model = plain(), lazy()
     model.load_state_dict(source.state_dict())
     assert repr(model) == repr(source) and model(X).equal(source(X))
+
+
+def test_a_model_that_is_built_for_training_has_its_shapes():
+    assert repr(build_model(lazy(), X.shape[1:], 3)) == repr(plain())
 
 
 def test_what_would_mislead_before_the_first_call_is_refused():
