@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import weakref
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -176,7 +176,7 @@ class Operation:
     device: Device = CPU
     extras: list[tuple[Values, tuple[int, ...], np.dtype]] = field(default_factory=list)  # its further outputs
     sent: list[Values | None] = field(default_factory=list)  # to each input, in the last backward pass
-    code: str = ""  # the source of a Function's backward
+    backward: Callable[..., Any] | None = None  # a Function's, whose source the page shows
     stages: list[Operation] = field(default_factory=list)  # a norm's, which a picture may show in its place
     stage: Entry | None = None  # if it is one of those: the result that it helps to make
 

@@ -72,10 +72,6 @@ class Box:
         return isinstance(self.group, Call | Origin) and len(self.operations) > 1
 
     @property
-    def _is_the_users(self) -> bool:
-        return isinstance(self.group, Call) and not type(self.group.layer).__module__.startswith("minidl.")
-
-    @property
     def _has_rules(self) -> bool:
         return all(each.op for each in self.operations if each.output.requires_grad)
 
@@ -86,7 +82,7 @@ class Box:
 
     @cached_property
     def lesson(self) -> Lesson | None:
-        if not self._is_folded or self._is_the_users:
+        if not self._is_folded or (isinstance(self.group, Call) and not self.group.is_built_in):
             return None
         return lesson_for(self.function, self.operations, [x.entry for x in self.sources], incoming(self.entry))
 
@@ -199,7 +195,7 @@ def _group(operation: Operation, fold: bool | int | None) -> Group:
     if fold and fold is not True and len(origin.calls) > fold:
         return origin.calls[fold]
     call = origin.calls[-1] if origin.calls else None
-    if call and call.is_innermost and (fold or type(call.layer).__module__.startswith("minidl.")):
+    if call and call.is_innermost and (fold or call.is_built_in):
         return call
     return origin if origin.function else None
 

@@ -8,6 +8,7 @@ from string import Template
 from minidl.explain.entries import Values
 from minidl.explain.graph import Box
 from minidl.explain.scene import FONT_SIZE, Mark, Scene
+from minidl.explain.stepping import source_of
 from minidl.explain.table import printable
 from minidl.explain.terms import Pieces
 
@@ -53,7 +54,7 @@ def _step(box: Box) -> str:
         sides = dict.fromkeys(map(_side, equation.sides(drawn=True)))
         lines.append(f'<p><span class="side">{_EQUALS.join(sides)}</span></p>')
     lines += [f'<p class="words">{box.lesson.words}</p>'] if box.lesson else []
-    lines += [f"<pre>{html.escape(each.code)}</pre>" for each in box.operations if each.code]
+    lines += [f"<pre>{html.escape(source_of(each.backward))}</pre>" for each in box.operations if each.backward]
     place = "  ".join(filter(None, [box.layer, box.entry.line]))
     heading = f"<h2>{html.escape(box.title)}  <small>{html.escape(printable(place))}</small></h2>"
     return f"<section>{heading}{''.join(lines)}</section>"

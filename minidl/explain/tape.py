@@ -16,7 +16,7 @@ from minidl.backend.device import Array
 from minidl.explain import graph
 from minidl.explain.entries import Entry, Operation, Values
 from minidl.explain.stages import in_stages
-from minidl.explain.stepping import BackwardStep, source_of
+from minidl.explain.stepping import BackwardStep
 from minidl.explain.table import Table
 from minidl.explain.variables import Labels, variables
 from minidl.explain.viewer import Call, Origin, Viewer, users_frame
@@ -204,7 +204,7 @@ class Tape(Viewer):
         entry._operation = operation = Operation(name, sources, entry, origin, device=y.device)
         self._operations.append(operation)
         if isinstance(op, _FunctionOp):
-            operation.code = source_of(op.function.backward)
+            operation.backward = op.function.backward
         else:
             operation.settings = settings
         if op.kind is not Kind.OTHER and hasattr(op, "rules"):

@@ -32,6 +32,10 @@ class Call:
         return f"{self.path} ({type(self.layer).__name__})" if self.path else type(self.layer).__name__
 
     @property
+    def is_built_in(self) -> bool:
+        return type(self.layer).__module__.startswith("minidl.")
+
+    @property
     def is_innermost(self) -> bool:
         return next(self.layer.children(), None) is None
 
