@@ -6,6 +6,7 @@ So this is also direct convolution, and with the tables swapped, its weight grad
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from minidl.fast.cpu.kernels import Kernel, kernel
@@ -25,15 +26,15 @@ _UNROLLED = 4
 
 
 def multiply_tile(a: Sequence[View], column: Callable[[Int], Int], b: View, lanes: Lanes) -> list[Variable]:
-    """For each row of `a`, the sum over k of a[row][column(k)] * b[k, lanes]."""
-    sums = [Variable(constant(0, lanes=lanes.size)) for _ in a]
+    """For each row of `a` and each part of `lanes.split()`, the sum over k of a[row][column(k)] * b[k, part]."""
+    sums = [Variable(constant(0, lanes=part.size)) for _, part in product(a, lanes.split())]
     whole = b.shape[0] & -_UNROLLED
     for start, stop, count in (0, whole, _UNROLLED), (whole, b.shape[0], 1):
         for first in loop(start, stop, count):
             for k in range(count):
-                factors, offset = b[first + k, lanes], column(first + k)
-                for row, total in zip(a, sums, strict=True):
-                    total += row[offset] * factors
+                factors, offset = [b[first + k, part] for part in lanes.split()], column(first + k)
+                for (row, factor), total in zip(product(a, factors), sums, strict=True):
+                    total += row[offset] * factor
     return sums
 
 
@@ -54,9 +55,10 @@ def _multiply_panel(a: View, b: View, c: View, start: View, tables: Any, height:
         sums = multiply_tile([a[rows(m)] for m in numbers], columns, b, lanes)
         for is_whole, lanes in (c.shape[1] == width, whole), (c.shape[1] < width, own):
             with when(is_whole):
-                totals = [total + start[place, lanes] for place, total in zip(targets, sums, strict=True)]
-                for place, total in zip(targets, totals, strict=True):
-                    c[place, lanes] = total
+                cells = list(product(targets, lanes.split()))
+                totals = [total + start[cell] for cell, total in zip(cells, sums, strict=True)]
+                for cell, total in zip(cells, totals, strict=True):
+                    c[cell] = total
 
     # An odd last row is done twice. What is left is done in fours, since two rows would wait for their sums.
     even, count = height + height % 2, 6 if width == _PANEL else 8

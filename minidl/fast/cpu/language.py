@@ -131,6 +131,12 @@ class Lanes:
     def at(self, start: Int) -> Lanes:
         return Lanes(start, self.count, self.size)
 
+    def split(self) -> list[Lanes]:
+        """As vectors of up to LANES, since LLVM would keep 48 lanes as 48 numbers. `count` must reach the last one."""
+        *firsts, last = range(0, self.size, LANES)
+        left = None if self.count is None else self.count - last
+        return [*(Lanes(self.start + first) for first in firsts), Lanes(self.start + last, left, self.size - last)]
+
     def elsewhere(self, value: Value, filler: float) -> Value:
         """`value`, with `filler` in the lanes from `count` on."""
         return value if self.count is None else where(self.mask(), value, filler)

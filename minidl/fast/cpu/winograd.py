@@ -8,6 +8,7 @@ The method spreads each pixel's rounding error, or NaN, over its tile. Where tha
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 from minidl.fast.cpu.gemm import HAS_WIDE_REGISTERS, multiply_tile
@@ -105,8 +106,8 @@ def _convolve_directly(x: View, taps: View, y: View, top: Int, left: Int) -> Non
                     are_inside = [_is_inside(left + j + tap, x.shape[1]) for j in range(4)]
                     pixels = [x[row, where(are_inside[j], left + j + tap, 0)] for j in range(4)]
                     products = multiply_tile(pixels, lambda c: c, taps[row - top - i, tap], Lanes(k))
-                    for total, product, is_inside in zip(sums, products, are_inside, strict=True):
-                        total += where(is_inside, product, 0)
+                    for total, term, is_inside in zip(sums, products, are_inside, strict=True):
+                        total += where(is_inside, term, 0)
             for j, total in enumerate(sums):
                 with when(j < y.shape[1]):
                     y[i, j, Lanes(k, y.shape[2] - k)] = total
@@ -142,11 +143,12 @@ def _multiply(a: Int, b: Int, c: Int, height: Int, depth: Int, adds: Int, ahead:
                     address += size
                 rows, targets = a[plane, first:], c[plane, first:, strip]
                 sums = multiply_tile([rows[i] for i in range(steps.rows)], lambda k: k, b[plane, :, strip], lanes)
+                cells = list(zip(product(range(steps.rows), lanes.split()), sums, strict=True))
                 with when(adds != 0):
-                    for i, total in enumerate(sums):
-                        total += targets[i, lanes]
-                for i, total in enumerate(sums):
-                    targets[i, lanes] = total
+                    for cell, total in cells:
+                        total += targets[cell]
+                for cell, total in cells:
+                    targets[cell] = total
 
 
 def _chunks(x: View, y: View, v: View, padding: Any, is_whole: bool) -> Iterator[tuple[Int, Int, Int]]:

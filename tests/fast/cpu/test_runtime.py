@@ -164,18 +164,22 @@ def test_kernels_work_where_the_cache_cannot_be_written(tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's code generator for x86")
 @pytest.mark.slow
-def test_the_kernels_compile_for_avx_512(tmp_path):
-    code = """
+def test_the_kernels_compile_for_avx_512_in_vectors_that_llvm_keeps_whole(tmp_path):
+    code = r"""
+import re
 import minidl
 from minidl.fast.cpu import machine_code, program, team
 from benchmarks import variants, workloads
 program.run_table = team.run_table = lambda *_: None
+texts, compiled = [], machine_code._compiled
+machine_code._compiled = lambda symbol, text: texts.append(text) or compiled(symbol, text)
 for model in variants.transformer(minidl, variants.own_dyt, text=False), workloads.build(minidl.nn, "resnet20"):
     minidl.compile(model)(minidl.zeros(8, 3, 32, 32))
-print(machine_code.REGISTER_LANES)
+widths = {int(width) for text in texts for width in re.findall(r"<(\d+) x float>", text)}
+print(machine_code.REGISTER_LANES, {width.bit_count() for width in widths})
 """
     result = python(code, MINIDL_CACHE_DIR=str(tmp_path), MINIDL_CPU="skylake-avx512")
-    assert result.stdout == "16\n", result.stderr
+    assert result.stdout == "16 {1}\n", result.stderr
 
 
 @pytest.mark.parametrize("scenario", ["threads", "fork", "interrupts"])
