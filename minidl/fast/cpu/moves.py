@@ -1,4 +1,4 @@
-"""The ops that only move values: copies, `cat`, the lookups of an embedding, and the gradients of indices."""
+"""The ops that only move values: copies, `cat`, lookups along one axis, and the gradients of indices."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from minidl.backend import seam
 from minidl.fast.cpu.generator import DTYPES
 from minidl.fast.cpu.kernels import kernel
-from minidl.fast.cpu.language import View, loop, share, shared, vectors, when
+from minidl.fast.cpu.language import View, blocks, loop, share, shared, vectors, when
 from minidl.fast.cpu.layout import clear, copied, copy_into, with_dense_rows
 from minidl.fast.cpu.planned import Planned, are_float32, empty
 from minidl.fast.cpu.program import offer
@@ -60,53 +60,61 @@ def _row(positions: View, i: Int, count: Int) -> Int:
 
 
 @kernel
-def _copy_rows(table: View, positions: View, y: View) -> None:
-    for i in shared(y.shape[0]):
-        row = table[_row(positions, i, table.shape[0])]
-        for j in vectors(y.shape[1]):
-            y[i, j] = row[j]
+def _copy_rows(tables: View, positions: View, y: View) -> None:
+    for table, i in shared(y.shape[0], y.shape[1]):
+        row = tables[table, _row(positions, i, tables.shape[1])]
+        for j in vectors(y.shape[2]):
+            y[table, i, j] = row[j]
 
 
 @kernel
-def _add_rows(table: View, positions: View, x: View) -> None:
-    start, stop = share(table.shape[0])
-    for i in loop(x.shape[0]):
-        row = _row(positions, i, table.shape[0])
-        with when((row >= start) & (row < stop)):
-            for j in vectors(x.shape[1]):
-                table[row, j] += x[i, j]
+def _add_rows(tables: View, positions: View, x: View) -> None:
+    height = tables.shape[1]
+    start, stop = share(tables.shape[0] * height)  # each row is one thread's
+    for table in loop(start // height, blocks(stop, height)):
+        for i in loop(x.shape[1]):
+            row = _row(positions, i, height)
+            with when((table * height + row >= start) & (table * height + row < stop)):
+                for j in vectors(x.shape[2]):
+                    tables[table, row, j] += x[table, i, j]
 
 
-def _is_by_rows(positions: Any, index: Index) -> bool:
-    is_whole = all(part == (None, None, None) for part in index.parts)
-    return (
-        is_whole
-        and index.axes == (0,)
-        and positions[0].dtype == int64
-        and positions[0].size
-        and positions[0].flags.aligned
-    )
+def _is_along_one_axis(positions: Any, index: Index) -> bool:
+    if len(positions) != 1 or any(part != (None, None, None) for part in index.parts):
+        return False
+    return positions[0].dtype == int64 and positions[0].size and positions[0].flags.aligned
 
 
-@offer("pick", lambda table, *positions, index: _is_by_rows(positions, index) and are_float32(table))
-def _pick_rows(table: Planned, positions: Planned, *, index: Index) -> Planned:
-    rows = with_dense_rows(table.reshape(len(table), -1))
-    y = empty(positions.size, rows.shape[1])
-    launch(_copy_rows, parts_for(y.size), rows, positions.reshape(-1), y)
-    return y.reshape(positions.shape + table.shape[1:])
+def _with_axis(shape: Shape, axis: int, lengths: Shape) -> Shape:
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+def _tables(x: Planned, axis: int, length: int) -> tuple[Planned, Planned, Planned]:
+    """A result like x, but with this length along `axis`. Then x and the result as (before, axis, after) in memory."""
+    order = x.place.order() if axis else list(range(x.ndim))  # an image keeps its layout
+    y = empty(*_with_axis(x.shape, axis, (length,)), order=order)
+    before = math.prod(x.shape[each] for each in order[: order.index(axis)])
+    source, target = (each.transpose(order).reshape(before, each.shape[axis], -1) for each in (x, y))
+    return y, with_dense_rows(source), target
+
+
+@offer("pick", lambda x, *positions, index: _is_along_one_axis(positions, index) and are_float32(x))
+def _pick_rows(x: Planned, positions: Planned, *, index: Index) -> Planned:
+    (axis,) = index.axes
+    y, source, target = _tables(x, axis, positions.size)
+    launch(_copy_rows, parts_for(y.size), source, positions.reshape(-1), target)
+    return y.reshape(_with_axis(x.shape, axis, positions.shape))
 
 
 def _adds_rows(x: Any, *positions: Any, index: Index, shape: Shape) -> bool:
-    return (
-        bool(positions)
-        and _is_by_rows(positions, index)
-        and x.shape == positions[0].shape + shape[1:]
-        and are_float32(x)
-    )
+    is_suited = _is_along_one_axis(positions, index) and are_float32(x)
+    return is_suited and x.shape == _with_axis(shape, index.axes[0], positions[0].shape)
 
 
 @offer("scatter", _adds_rows)
 def _scatter_rows(x: Planned, positions: Planned, *, index: Index, shape: Shape) -> Planned:
-    clear(y := empty(shape[0], math.prod(shape[1:])))
-    launch(_add_rows, parts_for(x.size), y, positions.reshape(-1), with_dense_rows(x.reshape(positions.size, -1)))
-    return y.reshape(shape)
+    (axis,) = index.axes
+    y, source, target = _tables(x.reshape(_with_axis(shape, axis, (positions.size,))), axis, shape[axis])
+    clear(y)
+    launch(_add_rows, parts_for(x.size), target, positions.reshape(-1), source)
+    return y

@@ -68,6 +68,7 @@ PRODUCTS = [
         "F.scaled_dot_product_attention({x}.tanh(), {y}.tanh(), {y})",
         "F.scaled_dot_product_attention({x}.sin(), {x}.cos(), {x}, is_causal=True)",
     ],
+    *["{x}.roll({n}, {axis})", "F.interpolate({x}, scale_factor=1.5, mode='bilinear')"],
     "F.scaled_dot_product_attention({x}.sin(), {x}.cos(), {x}, buffer({x}.shape[-2:-1], 1) > 1)",
     "F.cross_entropy({x}.flatten(1), T.arange(len({x}), device={x}.device) % {x}[0].numel())",
 ]

@@ -327,6 +327,16 @@ def test_the_gradients_of_slices_and_embeddings(layout):
     check("scatter", lambda table: table[ids], [(9, 35)], layout)
 
 
+@generated
+@given(st.lists(st.sampled_from([1, 2, 7, 19]), min_size=1, max_size=4), st.integers(0, 3), pairs(1, 9), layouts)
+def test_lookups_along_any_axis(shape, axis, counts, layout):
+    axis %= len(shape)
+    ids = minidl.tensor(np.random.default_rng(0).integers(-shape[axis], shape[axis], counts))
+    for positions in ids, ids[:, 0]:
+        key = (*[slice(None)] * axis, positions)
+        check("pick scatter", lambda x, key=key: x[key], [tuple(shape)], layout)
+
+
 @pytest.mark.parametrize(
     "function", [F.gelu, lambda x: F.layer_norm(x, 70), lambda x: F.rms_norm(x, (61, 70), eps=0.1)]
 )
