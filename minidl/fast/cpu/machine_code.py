@@ -20,6 +20,8 @@ if _CPU := os.environ.get("MINIDL_CPU"):
     _FEATURES = "+64bit" if _IS_X86 else ""  # without it, LLVM ends the process on a name that it does not know
 else:
     _CPU, _FEATURES = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+if _IS_X86 and binding.llvm_version_info >= (18,):  # on AMD, AVX-512's gathers and scatters lose to single moves
+    _FEATURES += ",+prefer-no-gather,+prefer-no-scatter"
 _BUILD = repr((_TARGET.triple, _CPU, _FEATURES, binding.llvm_version_info, llvmlite.__version__))
 _FOLDER = Path(os.environ.get("MINIDL_CACHE_DIR") or platformdirs.user_cache_path("minidl") / "kernels")
 
